@@ -1,0 +1,123 @@
+"""The official CIFAR-10 and CIFAR-100 archives: python or binary, packed or unpacked."""
+
+import io
+import pickle
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from polu_export.data.dataset import Dataset, Rows, Split
+from polu_export.errors import PoluError, blame
+from polu_export.images import Pixels, Size, read_image
+
+MAX_UNPACKED = 2**30  # The real archives unpack to under 200 MB.
+_BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
+_NAMES = r"batches\.meta(\.txt)?|meta|fine_label_names\.txt"
+
+
+class _Inert:
+    """Stands in for NumPy's classes: it keeps what the pickle says and does nothing with it."""
+
+    state: Any = None
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds lists, dicts and bytes. Nothing that the file names is ever imported."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Inert
+        if (module, name) == ("_codecs", "encode"):  # Bytes, as Python 3 writes them for Python 2.
+            return lambda text, _: text.encode("latin1")
+        raise pickle.UnpicklingError(f"its pickle asks to run {module}.{name}, which we refuse")
+
+
+def find_batches(folder: Path) -> Path | None:
+    """The folder of unpacked batches: `folder` itself or one directly in it."""
+    found = [
+        candidate
+        for candidate in [folder, *sorted(folder.glob("cifar-10*"))]
+        if candidate.is_dir()
+        and any(
+            re.fullmatch("|".join(_BATCHES.values()), path.name) and path.is_file()
+            for path in candidate.iterdir()
+        )
+    ]
+    if len(found) > 1:
+        raise PoluError(f"{folder} holds both {found[0].name} and {found[1].name}: pass one")
+    return found[0] if found else None
+
+
+def read_cifar(path: Path, split: Split) -> Dataset:
+    with blame(f"cannot read {path}"):
+        files = dict(_contents(path, f"{_BATCHES[split]}|{_NAMES}"))
+        names = [_class_names(n, files.pop(n)) for n in list(files) if re.fullmatch(_NAMES, n)]
+        if not files:
+            raise PoluError(f"{path} holds no CIFAR {split} batches")
+        parts = [_batch(name, files.pop(name)) for name in sorted(files)]
+        pixels = np.concatenate([part[0] for part in parts]).reshape(-1, 3, 32, 32)
+        labels = np.concatenate([part[1] for part in parts]).astype(np.int64)
+        if len(labels) != len(pixels) or labels.min() < 0 or (names and labels.max() >= len(names[0])):
+            raise ValueError("its labels do not match its images and class names")
+
+    def read(rows: Rows, size: Size | None) -> Iterator[Pixels]:
+        if size in (None, (32, 32)):
+            return (pixels[row] for row in rows)
+        return (read_image(Image.fromarray(pixels[row].transpose(1, 2, 0)), size) for row in rows)
+
+    return Dataset(np.arange(len(pixels)), read, labels, names[0] if names else None, split)
+
+
+def _contents(path: Path, pattern: str) -> Iterator[tuple[str, bytes]]:
+    if path.is_dir():
+        files = (file for file in path.iterdir() if re.fullmatch(pattern, file.name))
+        yield from ((file.name, file.read_bytes()) for file in files)
+        return
+    with tarfile.open(path) as archive:  # Read in memory: nothing is extracted.
+        for member in archive:
+            if member.offset_data + member.size > MAX_UNPACKED:
+                raise PoluError(f"{path} unpacks to more than 1 GiB, so it is not CIFAR")
+            name = PurePosixPath(member.name).name
+            if member.isfile() and re.fullmatch(pattern, name):
+                file = archive.extractfile(member)
+                assert file is not None
+                yield name, file.read()
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _unpickle(content: bytes) -> dict[str, Any]:
+    fields = _Unpickler(io.BytesIO(content), encoding="bytes").load()
+    return {_text(key): value for key, value in fields.items()}
+
+
+def _class_names(name: str, content: bytes) -> tuple[str, ...]:
+    if name.endswith(".txt"):
+        return tuple(content.decode("utf-8-sig").split())
+    fields = _unpickle(content)
+    return tuple(map(_text, fields.get("fine_label_names") or fields["label_names"]))
+
+
+def _batch(name: str, content: bytes) -> tuple[Pixels, np.ndarray]:
+    if not name.endswith(".bin"):
+        fields = _unpickle(content)
+        pixels = np.frombuffer(fields["data"].state[-1], np.uint8)
+        return pixels, np.array(fields.get("fine_labels") or fields["labels"])
+    header = 1 if "batch" in name else 2  # CIFAR-100 has a coarse label before the fine one.
+    if len(content) % (header + 3072):
+        raise ValueError(f"{name} is cut off")
+    records = np.frombuffer(content, np.uint8).reshape(-1, header + 3072)
+    return records[:, header:], records[:, header - 1]

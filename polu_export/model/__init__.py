@@ -1,0 +1,1 @@
+"""PoLU-NIN and its baselines."""

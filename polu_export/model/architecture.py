@@ -1,0 +1,34 @@
+"""Everything needed to rebuild a network, as plain data."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from polu_ops import Variant
+
+Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu"]
+Exponents = Literal["channel", "shared", "fixed"]
+Preprocessing = Literal["standardize", "contrast", "zca"]
+
+MAX_SIDE = 2048
+MAX_ZCA_PIXELS = 64 * 64  # The matrix has (3 * pixels)^2 entries: 600 MB at this size.
+Side = Annotated[int, Meta(ge=8, le=MAX_SIDE)]
+
+
+class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=100_000)]
+    size: tuple[Side, Side] = (32, 32)
+    width: Annotated[float, Meta(gt=0, le=8)] = 1.0
+    activation: Activation = "polu"
+    variant: Variant = "signed"
+    exponents: Exponents = "channel"
+    exponent: Annotated[float, Meta(ge=2**-10, le=16)] = 0.5
+    max_slope: Annotated[float, Meta(gt=0)] | None = 4.0
+    batch_norm: bool = False
+    dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.5
+    preprocessing: Preprocessing = "standardize"
+
+    def __post_init__(self) -> None:
+        if self.preprocessing == "zca" and self.size[0] * self.size[1] > MAX_ZCA_PIXELS:
+            raise ValueError("ZCA is limited to 64x64 images: choose another --preprocessing")

@@ -1,0 +1,20 @@
+"""Progress bars on standard error, drawn only on a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress(label: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar. With no total, the bar only shows life."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(label), total=total, completed=done)
+        yield lambda amount: bar.advance(task, amount)

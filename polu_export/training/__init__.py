@@ -1,0 +1,1 @@
+"""Training PoLU-NIN and its baselines."""

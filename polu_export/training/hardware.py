@@ -1,0 +1,68 @@
+"""Where a run computes: device, precision, compiler and fellow processes."""
+
+import ctypes
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from polu_export.errors import PoluError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bfloat16: bool
+    can_compile: bool
+    rank: int = 0
+    processes: int = 1
+
+    def from_leader(self, value: T) -> T:
+        """The first process's `value`, in every process."""
+        box = [value]
+        if self.processes > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+
+@contextmanager
+def claim_hardware(device: str = "auto") -> Iterator[Hardware]:
+    """Pick the device and, under `torchrun`, join the other processes."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise PoluError("--device cuda was asked for, but torch sees no GPU")
+    gpu = device != "cpu" and torch.cuda.is_available()
+    chosen = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if gpu else "cpu")
+    if gpu:
+        torch.cuda.set_device(chosen)
+        torch.backends.cudnn.deterministic = True
+        major = torch.cuda.get_device_capability()[0]
+        bfloat16, supported = major >= 8, major >= 7
+    else:
+        bfloat16, supported = torch.cpu._is_avx512_bf16_supported(), True
+        _keep_freed_memory()
+    can_compile = supported and shutil.which(os.environ.get("CXX", "g++")) is not None
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Hardware(chosen, bfloat16, can_compile)
+        return
+    dist.init_process_group("nccl" if gpu else "gloo")
+    try:
+        yield Hardware(chosen, bfloat16, can_compile, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc unmaps each large tensor, and every step faults the pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
