@@ -1,0 +1,56 @@
+"""Train PoLU networks and export them as verified, fast ONNX packages.
+
+Each name is imported on first use, so that serving never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from polu_export.errors import MismatchError, PoluError
+
+if TYPE_CHECKING:
+    from polu_export.checking import check
+    from polu_export.checkpoint import save
+    from polu_export.exporting.pipeline import export
+    from polu_export.model.architecture import Architecture
+    from polu_export.model.convert import convert
+    from polu_export.model.nin import NIN
+    from polu_export.runtime.predictor import Prediction, Predictor
+    from polu_export.sources.load import load
+    from polu_export.training.start import train
+    from polu_ops.module import PoLU
+
+__all__ = [
+    "NIN",
+    "Architecture",
+    "MismatchError",
+    "PoLU",
+    "PoluError",
+    "Prediction",
+    "Predictor",
+    "check",
+    "convert",
+    "export",
+    "load",
+    "save",
+    "train",
+]
+_HOMES = {
+    "NIN": ".model.nin",
+    "Architecture": ".model.architecture",
+    "PoLU": "polu_ops.module",
+    "Prediction": ".runtime.predictor",
+    "Predictor": ".runtime.predictor",
+    "check": ".checking",
+    "convert": ".model.convert",
+    "export": ".exporting.pipeline",
+    "load": ".sources.load",
+    "save": ".checkpoint",
+    "train": ".training.start",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

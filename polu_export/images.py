@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,6 +49,8 @@ def read_image(picture: Picture, size: Size | None = None, name: str | None = No
         try:
             with Image.open(picture, formats=_FORMATS) as image:
                 return _pixels(image, size)
+        except IsADirectoryError:
+            raise PoluError(f"{picture} holds no pictures") from None
         except UnidentifiedImageError:
             raise PoluError(f"cannot read {name or picture}: not a picture") from None
 
@@ -69,3 +72,13 @@ def _pixels(image: Image.Image, size: Size | None) -> Pixels:
 def to_input(pixels: Pixels) -> NDArray[np.float32]:
     """Bytes to the 0 to 1 range that every model takes."""
     return np.divide(pixels, 255, dtype=np.float32, order="C")
+
+
+def batch_size(size: Size) -> int:
+    """How many images to hold at a time: about 256 CIFAR images' worth."""
+    return max(8, 2**18 // (size[0] * size[1]))
+
+
+def expand_folders(paths: Iterable[Path]) -> list[Path]:
+    """Each folder gives way to its pictures. One with none stays, to be reported as unreadable."""
+    return [found for path in paths for found in (path.is_dir() and find_images(path)) or [path]]

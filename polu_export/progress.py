@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress(label: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(
+    label: str, total: int | None = None, done: int = 0
+) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. With no total, the bar only shows life."""
     if not sys.stderr.isatty():
         yield lambda _: None

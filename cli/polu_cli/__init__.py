@@ -1,0 +1,1 @@
+"""The `polu-export` command. Each command parses, calls the library and prints."""

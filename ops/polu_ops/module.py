@@ -90,10 +90,11 @@ class PoLU(nn.Module):
         return raw.detach().clamp(min=self.floor) + (raw - raw.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        exponent = self.exponent.reshape([-1] + [1] * (x.dim() - 2))
+        shape = [-1] + [1] * (x.dim() - 2)
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript prunes only this form)
             if _needs_backward():
-                return self._with_backward(x, exponent)
+                return self._with_backward(x, self.exponent.reshape(shape))
+        exponent = self.raw_exponent.clamp(min=self.floor).reshape(shape)
         power = torch.relu(-x).pow(exponent).to(x.dtype)
         return torch.relu(x) + power if self.sign > 0 else torch.relu(x) - power
 
@@ -116,7 +117,9 @@ class PoLU(nn.Module):
         mirrored = state_dict.get(prefix + "mirrored")
         exponent = state_dict.get(prefix + "raw_exponent")
         if mirrored is not None and bool(mirrored) != (self.variant == "mirrored"):
-            errors.append(f"{prefix[:-1]} is {self.variant} PoLU but was saved as the other variant")
+            errors.append(
+                f"{prefix[:-1]} is {self.variant} PoLU but was saved as the other variant"
+            )
         elif exponent is not None and bool((exponent < self.floor).any()):
             errors.append(
                 f"{prefix}raw_exponent holds {float(exponent.min()):g}: "

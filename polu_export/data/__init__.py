@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 from polu_export.data.cifar import find_batches, read_cifar
-from polu_export.data.dataset import Dataset, Split
+from polu_export.data.dataset import Dataset, NoSuchSplitError, Split
 from polu_export.data.download import ARCHIVES, fetch
 from polu_export.data.folder import read_folder
 from polu_export.errors import PoluError, blame
@@ -20,8 +20,17 @@ def locate(source: str | os.PathLike[str]) -> str:
     return str(path.resolve()) if path.exists() else str(source)
 
 
-def open_dataset(source: str | os.PathLike[str], split: Split) -> Dataset:
+def open_dataset(source: str | os.PathLike[str], split: Split, or_other: bool = False) -> Dataset:
     """One split of `source`, or all of it if it is not divided into splits."""
+    try:
+        return _open(source, split)
+    except NoSuchSplitError:
+        if not or_other:
+            raise
+        return _open(source, "train" if split == "test" else "test")
+
+
+def _open(source: str | os.PathLike[str], split: Split) -> Dataset:
     path = Path(source)
     if not path.exists():
         if str(source) not in ARCHIVES:

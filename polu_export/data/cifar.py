@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from polu_export.data.dataset import Dataset, Rows, Split
+from polu_export.data.dataset import Dataset, NoSuchSplitError, Rows, Split
 from polu_export.errors import PoluError, blame
 from polu_export.images import Pixels, Size, read_image
 
@@ -64,11 +64,15 @@ def read_cifar(path: Path, split: Split) -> Dataset:
         files = dict(_contents(path, f"{_BATCHES[split]}|{_NAMES}"))
         names = [_class_names(n, files.pop(n)) for n in list(files) if re.fullmatch(_NAMES, n)]
         if not files:
-            raise PoluError(f"{path} holds no CIFAR {split} batches")
+            raise NoSuchSplitError(f"{path} holds no CIFAR {split} batches")
         parts = [_batch(name, files.pop(name)) for name in sorted(files)]
         pixels = np.concatenate([part[0] for part in parts]).reshape(-1, 3, 32, 32)
         labels = np.concatenate([part[1] for part in parts]).astype(np.int64)
-        if len(labels) != len(pixels) or labels.min() < 0 or (names and labels.max() >= len(names[0])):
+        if (
+            len(labels) != len(pixels)
+            or labels.min() < 0
+            or (names and labels.max() >= len(names[0]))
+        ):
             raise ValueError("its labels do not match its images and class names")
 
     def read(rows: Rows, size: Size | None) -> Iterator[Pixels]:

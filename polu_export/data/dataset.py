@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polu_export.errors import PoluError
-from polu_export.images import Pixels, Size
+from polu_export.images import Pixels, Size, batch_size
 
 Split = Literal["train", "test"]
 Rows = NDArray[np.int64]
@@ -19,6 +19,10 @@ SPLIT_NAMES: dict[Split, tuple[str, ...]] = {
     "train": ("train", "training"),
     "test": ("test", "testing", "val", "valid", "validation"),
 }
+
+
+class NoSuchSplitError(PoluError):
+    """The data is divided into splits, and this is not one of them."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class Dataset:
         return replace(self, rows=self.rows[keep], labels=labels)
 
     def batches(self, size: Size, batch: int | None = None) -> Iterator[Pixels]:
-        """The images in order; by default about 256 CIFAR images' worth at a time."""
-        batch = batch or max(8, 2**18 // (size[0] * size[1]))
+        """The images in order."""
+        batch = batch or batch_size(size)
         images = self.read(self.rows, size)
         while chunk := list(islice(images, batch)):
             yield np.stack(chunk)
@@ -65,7 +69,9 @@ class Dataset:
             return self.labels
         index = {name.casefold(): i for i, name in enumerate(classes)}
         index |= {name: i for i, name in enumerate(classes)}
-        numbers = np.array([index.get(name, index.get(name.casefold(), -1)) for name in self.classes])
+        numbers = np.array(
+            [index.get(name, index.get(name.casefold(), -1)) for name in self.classes]
+        )
         labels: Rows = numbers[self.labels]
         if (labels < 0).any():
             unknown = self.classes[self.labels[labels.argmin()]]

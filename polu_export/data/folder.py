@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from polu_export.data.dataset import SPLIT_NAMES, Dataset, Split
+from polu_export.data.dataset import SPLIT_NAMES, Dataset, NoSuchSplitError, Split
 from polu_export.errors import PoluError
 from polu_export.images import find_images, is_hidden, read_image
 
@@ -14,7 +14,7 @@ def read_folder(root: Path, split: Split) -> Dataset:
     if splits:
         name = next((name for name in SPLIT_NAMES[split] if name in splits), None)
         if name is None:
-            raise PoluError(f"{root} has no {split} split: pass the folder that you mean")
+            raise NoSuchSplitError(f"{root} has no {split} split: pass the folder that you mean")
         root = splits[name]
     groups = {sub.name: found for sub in _subfolders(root) if (found := find_images(sub))}
     paths = [path for found in groups.values() for path in found] or find_images(root)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from polu_export.data.dataset import SPLIT_NAMES, Dataset, Rows, Split
+from polu_export.data.dataset import SPLIT_NAMES, Dataset, NoSuchSplitError, Rows, Split
 from polu_export.errors import PoluError, blame
 from polu_export.images import Pixels, Size, read_image
 
@@ -64,7 +64,7 @@ def _shards_of(root: Path, shards: list[Path], split: Split) -> tuple[list[Path]
         if found := named(name):
             return found, True
     if any(named(name) for names in SPLIT_NAMES.values() for name in names):
-        raise PoluError(f"{root} has no {split} split: pass the parquet file that you mean")
+        raise NoSuchSplitError(f"{root} has no {split} split: pass the parquet file that you mean")
     return shards, False
 
 

@@ -11,7 +11,7 @@ Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu"]
 Exponents = Literal["channel", "shared", "fixed"]
 Preprocessing = Literal["standardize", "contrast", "zca"]
 
-MAX_SIDE = 2048
+MAX_SIDE = 1024
 MAX_ZCA_PIXELS = 64 * 64  # The matrix has (3 * pixels)^2 entries: 600 MB at this size.
 Side = Annotated[int, Meta(ge=8, le=MAX_SIDE)]
 

@@ -61,7 +61,9 @@ def decode_architecture(extra_state: Tensor) -> Architecture:
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, architecture: Architecture) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=not architecture.batch_norm)
+    layer = nn.Conv2d(
+        inputs, outputs, kernel, padding=kernel // 2, bias=not architecture.batch_norm
+    )
     # Rectifiers halve the variance; PoLU and ELU keep the negative half.
     keeps_variance = architecture.activation in ("polu", "elu") or architecture.batch_norm
     nn.init.kaiming_normal_(layer.weight, nonlinearity="linear" if keeps_variance else "relu")

@@ -55,7 +55,12 @@ def fit(
 
 class _Loop:
     def __init__(
-        self, folder: Path, settings: Settings, hardware: Hardware, train: Tensors, validation: Tensors
+        self,
+        folder: Path,
+        settings: Settings,
+        hardware: Hardware,
+        train: Tensors,
+        validation: Tensors,
     ) -> None:
         self.folder, self.settings, self.hardware = folder, settings, hardware
         self.train, self.validation = train, validation
@@ -142,7 +147,9 @@ class _Loop:
         held_out = self.stepper.error(self.validation.pixels, self.validation.labels, self.batch)
         self._tick()
         best = all(held_out <= row.validation_error for row in state.history)
-        state.history.append(Epoch(len(state.history) + 1, loss, 100 * error, held_out, state.seconds))
+        state.history.append(
+            Epoch(len(state.history) + 1, loss, 100 * error, held_out, state.seconds)
+        )
         state.totals, state.seconds = (0.0, 0.0), 0.0
         self._save(best)
 
@@ -176,4 +183,6 @@ class _Loop:
         advice = "drop --exact-gradient" if exact else "lower --learning-rate"
         last = self.folder / LAST
         kept = f"the last good checkpoint is {last}" if last.exists() else "nothing was saved yet"
-        return DivergedError(f"{what} became non-finite by step {self.state.step}: {advice}; {kept}")
+        return DivergedError(
+            f"{what} became non-finite by step {self.state.step}: {advice}; {kept}"
+        )

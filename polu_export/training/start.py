@@ -12,7 +12,15 @@ from polu_export.errors import PoluError
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.loop import fit
 from polu_export.training.recipe import RECIPES, Settings, make_settings
-from polu_export.training.run import BEST, LAST, SETTINGS, Epoch, create_run, latest_run, read_settings
+from polu_export.training.run import (
+    BEST,
+    LAST,
+    SETTINGS,
+    Epoch,
+    create_run,
+    latest_run,
+    read_settings,
+)
 
 _POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope")
 
@@ -84,7 +92,9 @@ def _reopen(
         options = {"optimizer": RECIPES[recipe]["optimizer"]} | options
     for name, value in options.items():
         if saved[name] != value:
-            raise PoluError(f"{folder} began with {name} {saved[name]}, and cannot resume with {value}")
+            raise PoluError(
+                f"{folder} began with {name} {saved[name]}, and cannot resume with {value}"
+            )
     if data is not None:  # The data may have moved.
         settings = msgspec.structs.replace(settings, data=locate(data))
     return folder, settings

@@ -48,7 +48,9 @@ class Objective(nn.Module):
             for layer in self.layers:
                 x = layer(x)
         logits = self.model.head(x.float())
-        loss = functional.cross_entropy(logits, labels, label_smoothing=self.settings.label_smoothing)
+        loss = functional.cross_entropy(
+            logits, labels, label_smoothing=self.settings.label_smoothing
+        )
         return loss, (logits.argmax(1) != labels).sum()
 
 

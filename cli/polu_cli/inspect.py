@@ -1,0 +1,44 @@
+"""`polu-export inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from polu_cli import options
+from polu_cli.output import megabytes, print_json, print_table, say
+
+
+@click.command("inspect")
+@click.argument("source", metavar="MODEL|DIR", type=options.PATH)
+@options.as_json
+@options.hints
+def command(source: Path, as_json: bool, **hints: Any) -> None:
+    """Describe a checkpoint, an ONNX file or a package."""
+    from polu_export.inspection import describe
+
+    found = describe(source, options.given(hints))
+    if as_json:
+        print_json(found)
+        return
+    classes = found.classes or ()
+    facts = {
+        "architecture": ", ".join(
+            f"{name} {value}" for name, value in (found.architecture or {}).items()
+        ),
+        "variant": found.variant or "no PoLU",
+        "input": found.input,
+        "classes": ", ".join(classes[:20])
+        + (f" and {len(classes) - 20} more" if classes[20:] else ""),
+        "parameters": found.parameters and f"{found.parameters:,}",
+    } | {name: megabytes(size) for name, size in found.sizes.items()}
+    for name, value in facts.items():
+        if value:
+            say(f"{name}: {value}")
+    if found.exponents:
+        say()
+        rows = [
+            [e.layer, e.count, *(f"{v:.3f}" for v in (e.lowest, e.mean, e.highest))]
+            for e in found.exponents
+        ]
+        print_table(["layer", "exponents", "lowest", "mean", "highest"], rows)

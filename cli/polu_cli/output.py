@@ -1,0 +1,32 @@
+"""Printing. Users' text stays text: no escape sequences, no formulas."""
+
+from collections.abc import Iterable, Sequence
+
+import click
+
+from polu_export.text import printable
+
+
+def say(line: str = "") -> None:
+    click.echo(printable(line))
+
+
+def warn(line: str) -> None:
+    click.echo(printable(line), err=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_json(value: object) -> None:
+    from polu_export.reports.machine import to_json
+
+    click.echo(to_json(value))
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.2f} MB"

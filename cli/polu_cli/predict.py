@@ -1,0 +1,58 @@
+"""`polu-export predict`."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from polu_cli import options
+from polu_cli.output import print_json, say, warn
+from polu_export.text import spreadsheet_text
+
+
+@click.command("predict")
+@click.argument("package", metavar="DIR", type=options.PATH)
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "--top", type=options.COUNT, default=1, show_default=True, help="Classes per picture."
+)
+@options.file
+@options.provider
+@options.threads
+@options.as_json
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def command(
+    package: Path, images: tuple[Path, ...], top: int, as_json: bool, as_csv: bool, **runtime: Any
+) -> int:
+    """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
+    from polu_export.errors import PoluError
+    from polu_export.images import expand_folders
+    from polu_export.runtime.predictor import Predictor
+
+    if as_json and as_csv:
+        raise click.UsageError("choose one of --json and --csv")
+    predictor, paths = Predictor(package, **runtime), expand_folders(images)
+    writer, records, failed = csv.writer(sys.stdout, lineterminator="\n"), [], False
+    if as_csv:
+        writer.writerow(["image", "index", "label", "probability"])
+    for path, result in zip(paths, predictor.predict_many(paths, top), strict=True):
+        if isinstance(result, PoluError):
+            warn(f"error: {result}")
+            failed = True
+        if as_json:
+            key = "error" if isinstance(result, PoluError) else "predictions"
+            records.append({"image": path, key: result})
+        elif isinstance(result, PoluError):
+            continue
+        elif as_csv:
+            name = spreadsheet_text(str(path))
+            writer.writerows(
+                [name, p.index, spreadsheet_text(p.label), f"{p.probability:.6f}"] for p in result
+            )
+        else:
+            say(f"{path}: " + ", ".join(f"{p.label} ({p.probability:.1%})" for p in result))
+    if as_json:
+        print_json(records)
+    return 2 if failed else 0

@@ -1,0 +1,115 @@
+"""Running the trials. Each has its own run folder, so a comparison resumes where it stopped."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from polu_export.compare.experiments import COLUMNS, EXPERIMENTS, NETWORKS, Outcome, Trial
+from polu_export.compare.report import write_report
+from polu_export.data import locate, open_dataset
+from polu_export.errors import PoluError, blame
+from polu_export.files import write_text
+from polu_export.model.nin import NIN
+from polu_export.package.manifest import Contract
+from polu_export.runtime.evaluate import accuracy
+from polu_export.runtime.session import usable_cores
+from polu_export.runtime.torch_files import torch_runner
+from polu_export.sources.load import load
+from polu_export.training.hardware import claim_hardware
+from polu_export.training.loop import DivergedError, fit
+from polu_export.training.recipe import Settings
+from polu_export.training.run import BEST, SETTINGS, create_run, read_settings
+from polu_export.training.start import plan
+from polu_ops.module import PoLU
+
+_SETUP, _OUTCOME = "comparison.json", "outcome.json"
+
+
+def compare(
+    folder: Path,
+    data: Mapping[str, str],
+    experiments: Sequence[str],
+    seeds: int,
+    options: dict[str, Any],
+    jobs: int = 1,
+    device: str = "auto",
+    report: Callable[[Outcome], None] = lambda _: None,
+) -> Path:
+    """Run what is not yet done, and give the path of the tables. `options` are `train`'s."""
+    cells = dict.fromkeys(cell for name in experiments for cell in EXPERIMENTS[name])
+    trials = [Trial(network, column, seed) for seed in range(seeds) for network, column in cells]
+    pending = [trial for trial in trials if not (folder / trial.name / _OUTCOME).exists()]
+    for name in {COLUMNS[trial.column][0] for trial in pending}:
+        if open_dataset(data[name], "test").split is None:
+            raise PoluError(f"{data[name]} has no test split to compare on")
+        plan(data[name], **options)
+    _claim(folder, options)
+    located = {name: locate(source) for name, source in data.items()}
+    work = [(folder, trial, located, options, jobs, device) for trial in pending]
+    try:
+        # A fresh process for each trial frees its compiled code and its device memory.
+        context = multiprocessing.get_context("spawn")
+        with context.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN), 1) as pool:
+            for outcome in pool.imap_unordered(_run_trial, work):
+                report(outcome)
+    finally:
+        files = sorted(folder.glob(f"*/{_OUTCOME}"))
+        outcomes = [msgspec.json.decode(file.read_bytes(), type=Outcome) for file in files]
+        tables = write_report(folder, outcomes, options)
+    return tables
+
+
+def _claim(folder: Path, options: dict[str, Any]) -> None:
+    """One folder holds one setting, so that its tables never mix two."""
+    setup = folder / _SETUP
+    with blame(f"cannot use {folder}"):
+        if setup.exists():
+            if (began := msgspec.json.decode(setup.read_bytes())) != options:
+                raise PoluError(f"{folder} began with {began}: pass the same flags, or another -o")
+        elif folder.exists() and any(folder.iterdir()):
+            raise PoluError(f"{folder} is not empty and holds no comparison: pass another -o")
+    write_text(setup, msgspec.json.encode(options).decode())
+
+
+def _run_trial(work: tuple[Path, Trial, dict[str, str], dict[str, Any], int, str]) -> Outcome:
+    root, trial, data, options, jobs, device = work
+    folder, (dataset, augment) = root / trial.name, COLUMNS[trial.column]
+    torch.set_num_threads(max(1, usable_cores() // jobs))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool's worker may not have children.
+    if not (folder / SETTINGS).exists():
+        own = NETWORKS[trial.network][1] | {"augment": augment, "seed": trial.seed}
+        create_run(folder, plan(data[dataset], **options, **own))
+    settings = msgspec.structs.replace(read_settings(folder), data=data[dataset])
+    with claim_hardware(device) as hardware:
+        try:
+            history = fit(folder, settings, hardware, lambda _: None)
+            error, exponents = _test(load(folder / BEST), settings, hardware.device)
+            outcome = Outcome(trial.network, trial.column, trial.seed, error, history, exponents)
+        except DivergedError:
+            outcome = Outcome(trial.network, trial.column, trial.seed, None, [], [])
+    write_text(folder / _OUTCOME, msgspec.json.encode(outcome).decode())
+    return outcome
+
+
+def _test(
+    model: torch.nn.Module, settings: Settings, device: torch.device
+) -> tuple[float, list[float]]:
+    assert isinstance(model, NIN)
+    model.to(device)
+    network = settings.architecture
+    contract = Contract(
+        shape=(3, *network.size),
+        unit_range=True,
+        class_count=len(network.classes),
+        classes=network.classes,
+    )
+    runner = torch_runner(lambda x: model(x.to(device)).cpu(), 128)
+    top1 = accuracy(runner, open_dataset(settings.data, "test"), contract).top1
+    layers = (module for module in model.modules() if isinstance(module, PoLU))
+    return round(100 - top1, 4), [round(layer.exponent.mean().item(), 4) for layer in layers]

@@ -1,0 +1,30 @@
+"""The list of layers that each of our ONNX files carries in its metadata.
+
+A layer is a value of `model.onnx`. A faster file may hold the same value under the same name,
+channels last under the name plus `NHWC`, as 8-bit codes, or not at all.
+"""
+
+import msgspec
+
+LAYERS_KEY = "polu.layers"
+VARIANT_KEY = "polu.variant"
+NHWC = "@nhwc"
+
+
+class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    activation: bool = False
+    # In the int8 file: the value that holds the codes, which mean (code - offset) * scale.
+    codes: str | None = None
+    scale: tuple[float, ...] = ()
+    offset: tuple[float, ...] = ()
+    # In the int8 file: whether more than the rounding of the output sets this layer apart.
+    lossy: bool = False
+
+
+def encode_layers(layers: list[Layer]) -> str:
+    return msgspec.json.encode(layers).decode()
+
+
+def decode_layers(text: str) -> list[Layer]:
+    return msgspec.json.decode(text, type=list[Layer])

@@ -1,0 +1,72 @@
+"""Small helpers for reading and building onnx-ir graphs."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from polu_export.arrays import Array
+
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+tidy = ir.passes.Sequential(
+    common.IdentityEliminationPass(),
+    common.RemoveUnusedNodesPass(),
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+    common.RemoveUnusedFunctionsPass(),
+    common.RemoveUnusedOpsetsPass(),
+    common.DeduplicateInitializersPass(),
+    common.CommonSubexpressionEliminationPass(),
+    common.NameFixPass(),
+    common.ShapeInferencePass(),
+)
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def literal(op: Any, values: Any, dtype: type = np.float32) -> Any:
+    """A constant, built with an onnxscript operator builder."""
+    return op.Constant(value=ir.tensor(np.array(values, dtype, order="C")))
+
+
+def reshape(op: Any, x: ir.Value, *shape: int) -> Any:
+    return op.Reshape(x, literal(op, shape, np.int64))
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    return tuple(found.value) if found.type == ir.AttributeType.INTS else found.value
+
+
+def item_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape without the batch axis, if all of it is known."""
+    if value is None or value.shape is None or len(value.shape) < 2:
+        return None
+    sizes = tuple(size for size in value.shape[1:] if isinstance(size, int))
+    return sizes if len(sizes) == len(value.shape) - 1 else None
+
+
+def channel_values(array: Array | None, rank: int) -> Array | None:
+    """The values along axis 1, if `array` broadcasts to this rank and varies along no other axis."""
+    if array is None or array.ndim > rank or not array.size:
+        return None
+    array = array.reshape((1,) * (rank - array.ndim) + array.shape)
+    first = array[(slice(1), slice(None), *[slice(1)] * (rank - 2))]
+    return first.ravel() if (array == first).all() else None
+
+
+def serialize(model: ir.Model) -> bytes:
+    content: bytes = ir.to_proto(model).SerializeToString()
+    return content

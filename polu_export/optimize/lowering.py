@@ -1,0 +1,20 @@
+"""`polu::PoLU` becomes the plain operators of `polu_ops.lowering`."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import RewriteRule
+
+from polu_export.graph.tools import constant, producer
+from polu_export.optimize.matching import match_polu
+from polu_ops.function import variant_of
+from polu_ops.lowering import lower
+
+
+def _plain_operators(op: Any, x: ir.Value, exponent: ir.Value, polu: ir.Value) -> Any:
+    values = constant(exponent)
+    assert values is not None  # The recogniser makes no PoLU with a computed exponent.
+    return lower(op, x, values, variant_of(producer(polu)))
+
+
+rules = [RewriteRule(match_polu, _plain_operators)]

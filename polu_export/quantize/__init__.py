@@ -1,0 +1,1 @@
+"""From `model.onnx` to `model.int8.onnx`."""

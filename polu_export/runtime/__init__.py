@@ -1,0 +1,1 @@
+"""Running the files of a package. Only `torch_files` imports torch."""

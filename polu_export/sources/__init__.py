@@ -1,0 +1,1 @@
+"""Models as people really save them."""
