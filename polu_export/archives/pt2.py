@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from polu_export.archives.zips import SIDE_EFFECTS, pack, read_entries
-from polu_export.errors import PoluError, blame
+from polu_export.errors import blame
 
 _PROGRAM, _SAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 _CONFIGS = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from polu_export.arrays import OUTPUT, Floats
+from polu_export.arrays import OUTPUT
 from polu_export.errors import MismatchError
 from polu_export.exporting.trace import trace
 from polu_export.package.manifest import PLAIN
@@ -12,12 +12,12 @@ from polu_export.sources.load import Model, open_source
 from polu_export.sources.source import Hints
 
 
-def reference_from(model: Model, hints: Hints, package: Package, inputs: Floats) -> Reference:
+def reference_from(model: Model, hints: Hints, package: Package) -> Reference:
     contract = package.manifest.contract
     source = open_source(model, replace(hints, input_shape=hints.input_shape or contract.shape))
     if source.classes and contract.classes and source.classes != contract.classes:
         raise MismatchError("the package and the checkpoint have different class names")
-    traced = trace(source, inputs)
+    traced = trace(source)
     if PLAIN in package.manifest.files:
         ours = {*traced.canonical.former_names, OUTPUT}
         for layer in package.manifest.parity.file(PLAIN).layers:

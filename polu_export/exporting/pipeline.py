@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from polu_export.archives.pt2 import save_pt2
 from polu_export.archives.torchscript import save_torchscript
-from polu_export.arrays import Array, Floats
+from polu_export.arrays import Array
 from polu_export.data import open_dataset
 from polu_export.errors import MismatchError, PoluError, blame
 from polu_export.exporting.trace import Traced, example_for, trace
@@ -24,7 +24,7 @@ from polu_export.graph.layers import VARIANT_KEY
 from polu_export.graph.tools import serialize
 from polu_export.optimize import make_fast
 from polu_export.package import manifest as names
-from polu_export.package.manifest import Contract, File, Manifest
+from polu_export.package.manifest import File, Manifest
 from polu_export.package.readme import package_readme
 from polu_export.package.write import staged
 from polu_export.parity.gate import REAL_IMAGES, Gate, make_real
@@ -96,23 +96,16 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
     int8_data = divide_data(options.data, options.max_drop) if options.int8 else None
     dataset = None if options.data is None else open_dataset(options.data, "test", or_other=True)
     source = open_source(model, hints)
-    assert source.shape
     with staged(out_dir) as folder:
         with progress("Exporting"):
-            inputs = synthetic_inputs(source.shape)
-            traced = trace(source, inputs)
+            traced = trace(source)
+            contract = traced.contract
             variant = traced.canonical.model.metadata_props.get(VARIANT_KEY)
             if hints.variant not in (None, variant):
                 raise PoluError(
                     f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU"
                 )
-            golden = make_golden(traced.reference.run, inputs)
-            contract = Contract(
-                shape=source.shape,
-                unit_range=source.unit_range,
-                class_count=golden.logits.shape[1],
-                classes=source.classes,
-            )
+            golden = make_golden(traced.reference.run, synthetic_inputs(contract.shape))
         real = dataset and make_real(traced.reference.run, dataset.sample(REAL_IMAGES), contract)
         gate = Gate(traced.reference, real or None, allowances=None)
 
@@ -125,7 +118,7 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
                 _save_onnx(quantized, path)
                 gate, goldens[name] = replace(gate, int8=int8), int8_golden(path, golden)
             else:
-                _save_float(source, traced, inputs, path)
+                _save_float(source, traced, path)
             result = gate.verify(path, goldens.get(name, golden))
             if result.problem:
                 raise MismatchError(
@@ -151,7 +144,7 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
     return manifest
 
 
-def _save_float(source: Source, traced: Traced, inputs: Floats, path: Path) -> None:
+def _save_float(source: Source, traced: Traced, path: Path) -> None:
     with quiet(), blame(f"cannot write {path.name}"):
         if path.suffix == ".onnx":
             model = traced.canonical.model
@@ -159,7 +152,7 @@ def _save_float(source: Source, traced: Traced, inputs: Floats, path: Path) -> N
         elif path.name == names.PT2 and traced.program:
             save_pt2(traced.program, path)
         elif path.name == names.TORCHSCRIPT and isinstance(source.network, nn.Module):
-            save_torchscript(source.network, example_for(source, inputs), path)
+            save_torchscript(source.network, example_for(source), path)
         else:
             raise PoluError(f"{path.name} cannot be made from this kind of file: pass a checkpoint")
 

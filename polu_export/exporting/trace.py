@@ -12,51 +12,38 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from polu_export.arrays import OUTPUT, Floats, Runner
-from polu_export.errors import PoluError, blame
+from polu_export.arrays import OUTPUT, Floats
+from polu_export.errors import blame
 from polu_export.graph.canonical import OPSET, Canonical, canonicalize
+from polu_export.package.manifest import Contract
 from polu_export.parity.gate import Reference
 from polu_export.parity.layers import LayerReference, graph_reference
+from polu_export.parity.synthetic import synthetic_inputs
 from polu_export.quiet import quiet
-from polu_export.runtime.engine import Engine
-from polu_export.runtime.session import open_session
-from polu_export.runtime.torch_files import torch_runner
+from polu_export.sources.running import contract_of, in_batches, source_runner
 from polu_export.sources.source import Source
 
 
 @dataclass(frozen=True)
 class Traced:
     canonical: Canonical
+    contract: Contract
     reference: Reference
     program: ExportedProgram | None = None
 
 
-def source_runner(source: Source) -> Runner:
-    """The network as the user gave it, at any batch size."""
-    network, batch = source.network, source.batch
-    if isinstance(network, nn.Module):
-        run = torch_runner(network, batch)
-    elif batch is None:
-        return Engine(network.SerializeToString(), level="none")
-    else:
-        session = open_session(network.SerializeToString(), level="none")
-        run = lambda x: session.run(None, {network.graph.input[0].name: x})[0]  # noqa: E731
-    if batch is None:
-        return run
-    layers = _in_batches(lambda x, _: {OUTPUT: run(x)}, batch)
-    return lambda x: layers(x, {})[OUTPUT]
-
-
-def example_for(source: Source, inputs: Floats) -> torch.Tensor:
+def example_for(source: Source) -> torch.Tensor:
+    assert source.shape
     # Exporters take a batch of 1 to be fixed.
-    return torch.tensor(np.resize(inputs, (source.batch or 2, *inputs.shape[1:])))
+    return torch.tensor(
+        np.resize(synthetic_inputs(source.shape), (source.batch or 2, *source.shape))
+    )
 
 
-def trace(source: Source, inputs: Floats) -> Traced:
-    with quiet(), blame(f"the network does not run on an input of {list(inputs.shape[1:])}"):
-        run = source_runner(source)
-        _require_classifier(run, inputs[:2])
-    network, example = source.network, example_for(source, inputs)
+def trace(source: Source) -> Traced:
+    run = source_runner(source)
+    contract = contract_of(source, run)
+    network, example = source.network, example_for(source)
     program = None
     with quiet(), blame("cannot export the network"), torch.no_grad():
         if isinstance(network, onnx.ModelProto):
@@ -68,17 +55,9 @@ def trace(source: Source, inputs: Floats) -> Traced:
             program = torch.export.export(network, (example,), dynamic_shapes=free)
             canonical, layers = _from_program(program)
     if source.batch:
-        layers = _in_batches(layers, source.batch)
+        layers = in_batches(layers, source.batch)
     name = "torch" if isinstance(network, nn.Module) else "the source ONNX file"
-    return Traced(canonical, Reference(name, run, layers), program)
-
-
-def _require_classifier(run: Runner, x: Floats) -> None:
-    logits = run(x)
-    if logits.ndim != 2 or len(logits) != len(x):
-        raise PoluError(f"the network gives {list(logits.shape)}, but logits are [batch, classes]")
-    if not np.array_equal(logits, run(x), equal_nan=True):
-        raise PoluError("the network gives different answers to one input: save it after .eval()")
+    return Traced(canonical, contract, Reference(name, run, layers), program)
 
 
 def _from_graph(plain: onnx.ModelProto) -> tuple[Canonical, LayerReference]:
@@ -129,19 +108,3 @@ def _from_program(program: ExportedProgram) -> tuple[Canonical, LayerReference]:
         return found
 
     return canonical, layers
-
-
-def _in_batches(layers: LayerReference, size: int) -> LayerReference:
-    """Feed a network of fixed batch size, repeating inputs to fill its last batch."""
-
-    def fill(values: Floats, start: int) -> Floats:
-        return np.resize(values[start : start + size], (size, *values.shape[1:]))
-
-    def run(x: Floats, given: Mapping[str, Floats]) -> dict[str, Floats]:
-        parts = [
-            layers(fill(x, start), {name: fill(value, start) for name, value in given.items()})
-            for start in range(0, len(x), size)
-        ]
-        return {name: np.concatenate([part[name] for part in parts])[: len(x)] for name in parts[0]}
-
-    return run

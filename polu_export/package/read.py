@@ -80,3 +80,8 @@ def open_package_or_file(path: str | os.PathLike[str], choice: str | None) -> tu
         path, choice = path.parent, path.name
     package = open_package(path)
     return package, package.model(choice)
+
+
+def is_in_package(path: Path) -> bool:
+    """Whether `path` stands for a package: a folder, or a model file beside a manifest."""
+    return path.is_dir() or (path.name in MODELS.values() and path.with_name(MANIFEST).is_file())

@@ -2,11 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from polu_export.arrays import Floats
 from polu_export.data import open_dataset
-from polu_export.errors import PoluError
 from polu_export.package.manifest import INT8, PLAIN
 from polu_export.package.read import Package, open_package
 from polu_export.parity.gate import REAL_IMAGES, Gate, Reference, make_real
@@ -21,7 +18,7 @@ from polu_export.runtime.session import CPU, Level, find_provider
 def check_package(
     folder: str | os.PathLike[str],
     *,
-    against: Callable[[Package, Floats], Reference] | None = None,
+    against: Callable[[Package], Reference] | None = None,
     data: str | os.PathLike[str] | None = None,
     files: Sequence[str] = (),
     provider: str = CPU,
@@ -37,10 +34,9 @@ def check_package(
     }
     dataset = None if data is None else open_dataset(data, "test", or_other=True)
 
-    inputs = next(iter(goldens.values())).inputs
-    reference = against(package, inputs) if against else _own_reference(package)
+    reference = against(package) if against else _own_reference(package)
     if against:
-        fresh = make_golden(reference.run, inputs)
+        fresh = make_golden(reference.run, next(iter(goldens.values())).inputs)
         goldens = {name: golden if name == INT8 else fresh for name, golden in goldens.items()}
     real = dataset and make_real(reference.run, dataset.sample(REAL_IMAGES), manifest.contract)
     layers = manifest.parity.file(INT8).layers if INT8 in paths else ()

@@ -12,14 +12,14 @@ from polu_export.arrays import Floats, Runner
 from polu_export.data import Dataset
 from polu_export.errors import blame
 from polu_export.package.manifest import INT8, Contract, Int8Result
+from polu_export.parity.golden import Golden, make_golden
 from polu_export.parity.layers import LayerReference, compare_layers, read_layers
 from polu_export.parity.logits import compare_logits
-from polu_export.parity.golden import Golden, make_golden
 from polu_export.parity.results import FileResult, LayerResult, Limits, LogitResult
 from polu_export.progress import progress
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.files import open_runner
-from polu_export.runtime.session import CPU, Level, open_session
+from polu_export.runtime.session import CPU, Level, bare_runner
 
 REAL_IMAGES = 512
 _LAYER_VALUES = 8 * 3 * 32 * 32
@@ -71,8 +71,7 @@ class Gate:
         """Runs each batch as it is given, as a server would."""
         if path.suffix != ".onnx":
             return open_runner(path, self.threads, self.provider)
-        session = open_session(path.read_bytes(), self.threads, self.provider, self.level)
-        return lambda batch: session.run(None, {session.get_inputs()[0].name: batch})[0]
+        return bare_runner(path.read_bytes(), self.threads, self.provider, self.level)
 
     def _layers(self, path: Path, inputs: Floats) -> tuple[LayerResult, ...]:
         x = inputs[: max(2, _LAYER_VALUES // inputs[0].size)]

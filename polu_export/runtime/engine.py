@@ -3,13 +3,12 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
-from polu_export.arrays import Floats
+from polu_export.arrays import Floats, Runner
 from polu_export.errors import PoluError
-from polu_export.runtime.session import CPU, Level, find_provider, open_session, usable_cores
+from polu_export.runtime.session import CPU, Level, bare_runner, find_provider, usable_cores
 
 _CHUNK_VALUES = 2 * 3 * 32 * 32  # Few enough that a chunk's activations stay in cache.
 _DEVICE_CHUNK = 64
@@ -29,7 +28,7 @@ class Engine:
             raise PoluError(f"threads must be at least 1, not {threads}")
         self._model, self._provider, self._level = model, find_provider(provider), level
         self._threads = (threads or usable_cores()) if self._provider == CPU else 1
-        self._sessions: dict[int, tuple[Any, str]] = {}
+        self._sessions: dict[int, Runner] = {}
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(self._threads)
 
@@ -45,13 +44,10 @@ class Engine:
         return np.concatenate(list(each(self._run, chunks)))
 
     def _run(self, batch: Floats, threads: int = 1) -> Floats:
-        session, name = self._sessions.get(threads) or self._open(threads)
-        logits: Floats = session.run(None, {name: batch})[0]
-        return logits
-
-    def _open(self, threads: int) -> tuple[Any, str]:
-        with self._lock:
-            if threads not in self._sessions:
-                session = open_session(self._model, threads, self._provider, self._level)
-                self._sessions[threads] = session, session.get_inputs()[0].name
-            return self._sessions[threads]
+        if threads not in self._sessions:
+            with self._lock:
+                if threads not in self._sessions:
+                    self._sessions[threads] = bare_runner(
+                        self._model, threads, self._provider, self._level
+                    )
+        return self._sessions[threads](batch)

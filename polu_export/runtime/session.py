@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import onnxruntime as ort
 
+from polu_export.arrays import Runner
 from polu_export.errors import PoluError, blame
 
 CPU = "CPUExecutionProvider"
@@ -47,3 +48,12 @@ def open_session(
     if session.get_providers()[0] != provider:
         raise PoluError(f"{provider} is installed but did not start")
     return session
+
+
+def bare_runner(
+    model: bytes, threads: int | None = None, provider: str = CPU, level: Level = "all"
+) -> Runner:
+    """One session, given each batch as it comes."""
+    session = open_session(model, threads, provider, level)
+    name = session.get_inputs()[0].name
+    return lambda batch: session.run(None, {name: batch})[0]

@@ -15,7 +15,12 @@ from polu_export.quiet import quiet
 _CHUNK_VALUES = 16 * 3 * 32 * 32
 
 
-def torch_runner(module: Callable[[torch.Tensor], object], chunk: int | None = None) -> Runner:
+def torch_runner(
+    module: Callable[[torch.Tensor], object], chunk: int | None = None, threads: int | None = None
+) -> Runner:
+    if threads:
+        torch.set_num_threads(threads)
+
     def run_chunk(x: Floats) -> Floats:
         logits = module(torch.tensor(x))  # A copy: the network may work in place.
         if not isinstance(logits, torch.Tensor):
@@ -33,9 +38,6 @@ def torch_runner(module: Callable[[torch.Tensor], object], chunk: int | None = N
 
 
 def open_torch_file(path: Path, threads: int | None) -> Runner:
-    if threads:
-        torch.set_num_threads(threads)
     with quiet():
-        return torch_runner(
-            load_pt2(path).module() if path.suffix == ".pt2" else load_torchscript(path)
-        )
+        module = load_pt2(path).module() if path.suffix == ".pt2" else load_torchscript(path)
+    return torch_runner(module, threads=threads)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from polu_export.training.recipe import Settings
+from polu_ops.module import PoLU
 
 
 class Muon(Optimizer):
@@ -51,7 +52,17 @@ def build_optimizers(model: nn.Module, settings: Settings) -> list[Optimizer]:
     parameters = list(model.parameters())
     if settings.optimizer == "sgd":
         return [torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, foreach=True)]
+    exponents = {id(m.raw_exponent) for m in model.modules() if isinstance(m, PoLU)}
+    # Adam moves an exponent by its full rate at every step. Given the rate of the other vectors,
+    # most exponents sink to their floor, where PoLU is a step and every rounding error shows.
+    groups = [
+        {"params": [p for p in parameters if p.dim() != 4 and id(p) not in exponents]},
+        {
+            "params": [p for p in parameters if id(p) in exponents],
+            "lr": rate / 32 / settings.epochs,
+        },
+    ]
     return [
         Muon([p for p in parameters if p.dim() == 4], rate, decay),
-        torch.optim.Adam([p for p in parameters if p.dim() != 4], rate / 4, foreach=True),
+        torch.optim.Adam(groups, rate / 4, foreach=True),
     ]

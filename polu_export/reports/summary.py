@@ -1,0 +1,21 @@
+"""The short table that the terminal and the page share."""
+
+from polu_export.parity.results import Report
+
+HEADER = ("file", "inputs", "same class", "median error", "largest error", "layers", "result")
+
+
+def summary_rows(report: Report) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for file in report.files:
+        passed = sum(layer.passed for layer in file.layers)
+        layers = f"{passed}/{len(file.layers)}" if file.layers else "-"
+        verdict = "FAIL" if file.problem else "pass"
+        for i, result in enumerate(file.logits):
+            bulk, tail = f"{result.bulk:.1e}", f"{result.tail:.1e}"
+            if result.limits:
+                bulk += f" (limit {result.limits.bulk:.1e})"
+                tail += f" ({result.limits.tail:.1e})"
+            figures = (f"{result.count} {result.inputs}", f"{result.agreement:.2f}%", bulk, tail)
+            rows.append(("", *figures, "", "") if i else (file.name, *figures, layers, verdict))
+    return rows
