@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from polu_export.errors import PoluError
+from polu_export.package.results import Report
 from polu_export.parity.check import check_package
-from polu_export.parity.results import Report
 from polu_export.runtime.session import CPU
 
 if TYPE_CHECKING:

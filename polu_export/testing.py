@@ -5,7 +5,7 @@ from typing import Any
 
 from polu_export.checking import check
 from polu_export.errors import MismatchError
-from polu_export.parity.results import Report
+from polu_export.package.results import Report
 
 
 def assert_parity(package: str | os.PathLike[str], against: Any = None, **options: Any) -> Report:

@@ -9,7 +9,7 @@ from polu_cli import options
 from polu_cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from polu_export.parity.results import Report
+    from polu_export.package.results import Report
 
 
 def print_report(report: "Report") -> None:

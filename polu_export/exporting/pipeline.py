@@ -26,17 +26,17 @@ from polu_export.optimize import make_fast
 from polu_export.package import manifest as names
 from polu_export.package.manifest import File, Manifest
 from polu_export.package.readme import package_readme
+from polu_export.package.results import Report
 from polu_export.package.write import staged
 from polu_export.parity.gate import REAL_IMAGES, Gate, make_real
 from polu_export.parity.golden import int8_golden, make_golden, save_golden
-from polu_export.parity.results import Report
-from polu_export.parity.synthetic import synthetic_inputs
 from polu_export.progress import progress
 from polu_export.quantize.search import divide_data, quantize_within
 from polu_export.quiet import quiet
 from polu_export.runtime.session import CPU
 from polu_export.sources.load import Model, open_source
 from polu_export.sources.source import Hints, Source
+from polu_export.synthetic import synthetic_inputs
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from polu_export.graph.canonical import OPSET, Canonical, canonicalize
 from polu_export.package.manifest import Contract
 from polu_export.parity.gate import Reference
 from polu_export.parity.layers import LayerReference, graph_reference
-from polu_export.parity.synthetic import synthetic_inputs
 from polu_export.quiet import quiet
 from polu_export.sources.running import contract_of, in_batches, source_runner
 from polu_export.sources.source import Source
+from polu_export.synthetic import synthetic_inputs
 
 
 @dataclass(frozen=True)

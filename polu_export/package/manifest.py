@@ -9,7 +9,7 @@ import numpy as np
 from polu_export.arrays import INPUT, OUTPUT, Floats
 from polu_export.errors import PoluError
 from polu_export.images import Pixels, Size, to_input
-from polu_export.parity.results import Report
+from polu_export.package.results import Report
 
 if TYPE_CHECKING:
     from polu_export.data import Dataset

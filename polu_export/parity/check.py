@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from polu_export.data import open_dataset
 from polu_export.package.manifest import INT8, PLAIN
 from polu_export.package.read import Package, open_package
+from polu_export.package.results import Report
 from polu_export.parity.gate import REAL_IMAGES, Gate, Reference, make_real
 from polu_export.parity.golden import load_golden, make_golden
 from polu_export.parity.layers import graph_reference
-from polu_export.parity.results import Report
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU, Level, find_provider

@@ -12,10 +12,10 @@ from polu_export.arrays import Floats, Runner
 from polu_export.data import Dataset
 from polu_export.errors import blame
 from polu_export.package.manifest import INT8, Contract, Int8Result
+from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult
 from polu_export.parity.golden import Golden, make_golden
 from polu_export.parity.layers import LayerReference, compare_layers, read_layers
 from polu_export.parity.logits import compare_logits
-from polu_export.parity.results import FileResult, LayerResult, Limits, LogitResult
 from polu_export.progress import progress
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.files import open_runner

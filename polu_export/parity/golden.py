@@ -10,8 +10,8 @@ from polu_export.arrays import INPUT, OUTPUT, Floats, Runner
 from polu_export.errors import PoluError, blame
 from polu_export.package.manifest import GOLDEN, INT8
 from polu_export.package.read import Package
+from polu_export.package.results import Limits
 from polu_export.parity.logits import logit_errors, measure_limits
-from polu_export.parity.results import Limits
 from polu_export.runtime.files import open_runner
 
 _INT8_OUTPUT = "logits_int8"

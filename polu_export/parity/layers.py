@@ -13,7 +13,7 @@ import onnx
 from polu_export.arrays import INPUT, Array, Floats, other_axes, per_channel
 from polu_export.errors import PoluError
 from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
-from polu_export.parity.results import LayerResult
+from polu_export.package.results import LayerResult
 from polu_export.runtime.session import open_session
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.

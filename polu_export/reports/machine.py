@@ -10,7 +10,7 @@ import msgspec
 
 from polu_export.errors import MismatchError, PoluError, blame
 from polu_export.files import write_text
-from polu_export.parity.results import Report
+from polu_export.package.results import Report
 from polu_export.text import printable
 
 MARK = "<!-- polu-export report -->"

@@ -9,7 +9,7 @@ import jinja2
 from polu_export.files import write_text
 from polu_export.inspection import describe
 from polu_export.package.read import open_package
-from polu_export.parity.results import Report
+from polu_export.package.results import Report
 from polu_export.reports.machine import MARK
 from polu_export.reports.summary import HEADER, summary_rows
 from polu_export.runtime.bench import bench

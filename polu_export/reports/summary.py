@@ -1,6 +1,6 @@
 """The short table that the terminal and the page share."""
 
-from polu_export.parity.results import Report
+from polu_export.package.results import Report
 
 HEADER = ("file", "inputs", "same class", "median error", "largest error", "layers", "result")
 

@@ -9,12 +9,12 @@ from polu_export.arrays import OUTPUT, Floats, Runner
 from polu_export.errors import PoluError, blame
 from polu_export.package.manifest import Contract
 from polu_export.parity.layers import LayerReference
-from polu_export.parity.synthetic import synthetic_inputs
 from polu_export.quiet import quiet
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.session import bare_runner
 from polu_export.runtime.torch_files import torch_runner
 from polu_export.sources.source import Source
+from polu_export.synthetic import synthetic_inputs
 
 
 def source_runner(source: Source, threads: int | None = None) -> Runner:

@@ -1,0 +1,89 @@
+"""Networks with random weights, for the benchmarks and the tests."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polu_export import NIN, Architecture, PoLU
+
+
+def randomize(
+    model: nn.Module, seed: int = 0, exponents: tuple[float, float] = (0.25, 0.6)
+) -> nn.Module:
+    """Distinct exponents, biases and norms: equal or zero ones would hide faults."""
+    random = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, PoLU) and isinstance(module.raw_exponent, nn.Parameter):
+                module.raw_exponent.uniform_(*exponents, generator=random)
+            if isinstance(module, nn.BatchNorm2d):
+                module.running_mean.normal_(0, 0.1, generator=random)
+                module.running_var.uniform_(0.8, 1.5, generator=random)
+            if isinstance(module, nn.PReLU):
+                module.weight.uniform_(-0.2, 0.5, generator=random)
+            if getattr(module, "bias", None) is not None:
+                module.bias.normal_(0, 0.1, generator=random)
+    return model.eval()
+
+
+def random_nin(
+    seed: int = 0, spread: tuple[float, float] = (0.25, 0.6), **architecture: Any
+) -> NIN:
+    torch.manual_seed(seed)
+    architecture.setdefault("classes", tuple(f"class{i}" for i in range(10)))
+    model = NIN(Architecture(**architecture))
+    return randomize(model, seed, spread)
+
+
+class WherePoLU(nn.Module):
+    """PoLU as people write it by hand."""
+
+    def __init__(self, exponent: Tensor, mirrored: bool = False) -> None:
+        super().__init__()
+        self.exponent, self.mirrored = nn.Parameter(exponent.detach().reshape(-1, 1, 1)), mirrored
+
+    def forward(self, x: Tensor) -> Tensor:
+        size = x.abs().clamp(min=1e-6) if self.training else x.abs()  # Keeps gradients finite.
+        power = size**self.exponent
+        return torch.where(x >= 0, x, power if self.mirrored else -power)
+
+
+def replace_polus(model: nn.Module, make: Callable[[PoLU], nn.Module]) -> nn.Module:
+    for name, module in list(model.named_modules()):
+        if isinstance(module, PoLU):
+            model.set_submodule(name, make(module).train(module.training))
+    return model
+
+
+def by_hand(module: PoLU) -> nn.Module:
+    return WherePoLU(module.exponent, module.variant == "mirrored")
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(*_normed(inputs, outputs, 3, stride), PoLU(outputs))
+        self.second = nn.Sequential(*_normed(outputs, outputs, 3, 1))
+        self.shortcut = nn.Sequential(*(_normed(inputs, outputs, 1, stride) if stride > 1 else ()))
+        self.act = PoLU(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.second(self.first(x)) + self.shortcut(x))
+
+
+def _normed(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
+    return [conv, nn.BatchNorm2d(outputs)]
+
+
+def resnet18(width: int = 64, classes: int = 1000) -> nn.Module:
+    torch.manual_seed(0)
+    layers = [*_normed(3, width, 7, 2), PoLU(width), nn.MaxPool2d(3, 2, 1)]
+    for stage in range(4):
+        inputs, outputs = width * 2 ** max(stage - 1, 0), width * 2**stage
+        layers += [_Residual(inputs, outputs, 2 if stage else 1), _Residual(outputs, outputs, 1)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, classes)]
+    return randomize(nn.Sequential(*layers, *head))

@@ -1,0 +1,24 @@
+# Copy to .github/workflows/parity.yml. It expects a copy of polu-export in vendor/polu-export,
+# your checkpoint in model.pt and its package in model_export/.
+name: parity
+on: [push, pull_request]
+permissions:
+  contents: read
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+          submodules: true
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -c vendor/polu-export/constraints.txt ./vendor/polu-export
+      - run: polu-export check model_export --against model.pt --junit parity.xml --html parity.html
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: parity
+          path: parity.*

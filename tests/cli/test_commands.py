@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from polu_cli import compare, train
+from polu_export.compare.experiments import EXPERIMENTS
+from polu_export.data import open_dataset
+from polu_export.model.architecture import Activation, Exponents, Preprocessing
+from polu_export.training.recipe import RECIPES
+
+
+def test_eval_agrees_with_a_count_by_hand(cli, model, checkpoint, package, data):
+    dataset = open_dataset(data, "test")
+    pixels = torch.tensor(np.concatenate(list(dataset.batches((16, 16)))))
+    top1 = 100 * (model(pixels / 255).argmax(1).numpy() == dataset.labels).mean()
+    for target in ([checkpoint], [package], [package / "model.pt2"], [package, "--file", "onnx"]):
+        result = json.loads(cli("eval", *target, "--data", data, "--json").out)
+        assert result == {"images": 420, "top1": pytest.approx(top1), "top5": 100}
+
+
+def test_bench_covers_every_file(cli, package, data):
+    arguments = ("bench", package, "--data", data, "--limit", 20, "--seconds", 0, "--batch", 3)
+    results = json.loads(cli(*arguments, "--json").out)
+    assert len(results) == 5
+    for result in results:
+        assert result["size"] == (package / result["file"]).stat().st_size
+        assert 0 < result["median_ms"] <= result["p99_ms"]
+        assert result["accuracy"]["images"] == 20
+    assert "top-1" in cli(*arguments, "--file", "int8").out
+
+
+def test_inspect_tells_one_story(cli, model, checkpoint, package, tmp_path):
+    (alone := tmp_path / "alone.onnx").write_bytes((package / "model.onnx").read_bytes())
+    for target in (checkpoint, package, alone):
+        found = json.loads(cli("inspect", target, "--json").out)
+        assert (found["variant"], len(found["exponents"])) == ("signed", 8)
+        assert found["exponents"][0]["mean"] == pytest.approx(
+            model.features.act1.exponent.mean().item()
+        )
+        assert "[batch, 3, 16, 16]" in found["input"]
+
+
+def test_the_choices_that_help_lists_are_the_librarys():
+    choices = {
+        option.name: getattr(option.type, "choices", None) for option in train.command.params
+    }
+    assert choices["activation"] == Activation.__args__
+    assert choices["exponents"] == Exponents.__args__
+    assert choices["preprocessing"] == Preprocessing.__args__
+    assert choices["recipe"] == tuple(RECIPES)
+    assert tuple(EXPERIMENTS) == compare._EXPERIMENTS
+
+
+def test_int8_without_data_is_refused(refused, checkpoint, tmp_path):
+    refused("--data", checkpoint, "--int8", "-o", tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []

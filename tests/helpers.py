@@ -1,0 +1,64 @@
+"""Small graphs and data sets that the tests make."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnx_ir as ir
+from PIL import Image
+
+from polu_export.graph.canonical import canonicalize
+from polu_export.graph.tools import serialize
+from polu_export.runtime.session import bare_runner
+from polu_ops import function
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ("blue", "green", "red")
+
+
+def parse(body, shape, **weights):
+    """A graph from `x` to `y`, in ONNX's text syntax."""
+    dims = ",".join(map(str, shape))
+    header = '<ir_version: 8, opset_import: ["" : 18, "polu" : 1]>'
+    proto = onnx.parser.parse_model(f"{header} g (float[N,{dims}] x) => (y) {{ {body} }}")
+    for name, values in weights.items():
+        values = np.asarray(values)
+        values = values.astype(np.float32) if values.dtype == np.float64 else values
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    model = ir.from_proto(proto)
+    function.attach(model)
+    return ir.passes.common.ShapeInferencePass()(model).model
+
+
+def canonical(body, shape, **weights):
+    model = ir.passes.common.InlinePass()(parse(body, shape, **weights)).model
+    return canonicalize(ir.to_proto(model))
+
+
+def run(model, x, level="all"):
+    return bare_runner(serialize(model), level=level)(np.asarray(x, np.float32))
+
+
+def op_types(model):
+    return [node.op_type for node in model.graph]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def picture(label, random, size=16):
+    """Noise with a tint that gives its class away."""
+    pixels = random.integers(0, 150, (size, size, 3))
+    pixels[..., 2 - label] += random.integers(20, 100)
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def write_folder(root, per_class, seed=0, size=16):
+    random = np.random.default_rng(seed)
+    for label, name in enumerate(CLASSES):
+        (root / name).mkdir(parents=True)
+        for i in range(per_class):
+            picture(label, random, size).save(root / name / f"{i}.png")
+    return root
