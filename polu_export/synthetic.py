@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from polu_export.arrays import Floats
+from polu_export.arrays import Array, Floats
 from polu_export.images import to_input
 
 
@@ -16,7 +16,7 @@ def synthetic_inputs(shape: tuple[int, ...], seed: int = 0) -> Floats:
     """
     count = int(np.clip(2**19 // math.prod(shape), 8, 32))
     random = np.random.default_rng(seed)
-    noise = random.standard_normal((count, *shape), np.float32)
+    noise: Array = random.standard_normal((count, *shape), np.float32)
     if len(shape) == 3 and min(shape[1:]) > 1:
         frequency = np.hypot(np.fft.fftfreq(shape[1])[:, None], np.fft.rfftfreq(shape[2]))
         noise = 0.5 * noise + noise[:, :1]

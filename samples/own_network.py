@@ -1,12 +1,6 @@
-"""A hand-written PoLU network, from its own checkpoint to a verified package.
+"""A hand-written PoLU network, from its own checkpoint to a verified package in `own_export/`."""
 
-python samples/own_network.py
-
-The same export from the command line:
-
-    polu-export own.pt --model samples/own_network.py:Net --input-shape 3,32,32 \
-        --mean 0.5 --std 0.25 --classes cat,dog -o own_export
-"""
+import tempfile
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +22,11 @@ class Net(nn.Module):
 
 
 if __name__ == "__main__":
-    with open("own.pt", "xb") as file:  # noqa: PTH123 (stands in for your training script)
-        torch.save({"model": Net().state_dict(), "epoch": 90}, file)
+    with tempfile.TemporaryDirectory() as folder:
+        # Stands in for your training script.
+        torch.save({"model": Net().state_dict(), "epoch": 90}, f"{folder}/own.pt")
+        network = polu_export.load(f"{folder}/own.pt", Net())
 
-    network = polu_export.load("own.pt", Net())
     manifest = polu_export.export(
         network,
         torch.zeros(1, 3, 32, 32),

@@ -91,7 +91,8 @@ class PoLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = [-1] + [1] * (x.dim() - 2)
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript prunes only this form)
+        # Nested, because TorchScript prunes only this form.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if _needs_backward():
                 return self._with_backward(x, self.exponent.reshape(shape))
         exponent = self.raw_exponent.clamp(min=self.floor).reshape(shape)
@@ -100,7 +101,7 @@ class PoLU(nn.Module):
 
     @torch.jit.unused
     def _with_backward(self, x: Tensor, exponent: Tensor) -> Tensor:
-        result: Tensor = _PoLU.apply(x, exponent, self.sign, self.max_slope)
+        result: Tensor = _PoLU.apply(x, exponent, self.sign, self.max_slope)  # type: ignore[no-untyped-call]
         return result
 
     def project(self) -> None:
@@ -134,5 +135,5 @@ class PoLU(nn.Module):
 
 def _needs_backward() -> bool:
     """False in inference and under exporters, which must see plain operators."""
-    exporting = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
+    exporting = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
     return torch.is_grad_enabled() and not exporting

@@ -24,14 +24,16 @@ _KEPT = re.compile(
 )
 _NAME = re.compile(r"[\w.+>-]*")
 _TARGET = re.compile(
-    r"torch\.ops\.(?:aten|prims)\.(\w+)\.\w+|_operator\.(?:getitem|add|sub|mul|floordiv|mod|[gl][et]|eq|ne)"
+    r"torch\.ops\.(?:aten|prims)\.(\w+)\.\w+"
+    r"|_operator\.(?:getitem|add|sub|mul|floordiv|mod|[gl][et]|eq|ne)"
 )
 _SIZE = re.compile(
     r"(?:'[su]\d+'|[\d(), =<>+-]|(?:Symbol|Integer|Add|Mul|FloorDiv|Mod|Max|Min|Equality|Unequality"
     r"|(?:Strict)?(?:Greater|Less)Than|positive|nonnegative|integer|True|true)\b)*"
 )
 _TREE = re.compile(
-    r'(?:[\d\[\]{},: ]|null|"(?:type|context|children_spec|null|\[\]|builtins\.(?:tuple|dict|list))")*'
+    r"(?:[\d\[\]{},: ]|null"
+    r'|"(?:type|context|children_spec|null|\[\]|builtins\.(?:tuple|dict|list))")*'
 )
 
 

@@ -83,7 +83,7 @@ def _run_trial(work: tuple[Path, Trial, dict[str, str], dict[str, Any], int, str
     torch.set_num_threads(max(1, usable_cores() // jobs))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool's worker may not have children.
     if not (folder / SETTINGS).exists():
-        own = NETWORKS[trial.network][1] | {"augment": augment, "seed": trial.seed}
+        own: dict[str, Any] = NETWORKS[trial.network][1] | {"augment": augment, "seed": trial.seed}
         create_run(folder, plan(data[dataset], **options, **own))
     settings = msgspec.structs.replace(read_settings(folder), data=data[dataset])
     with claim_hardware(device) as hardware:

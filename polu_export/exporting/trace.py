@@ -83,8 +83,12 @@ def _export_script(network: nn.Module, example: torch.Tensor) -> onnx.ModelProto
 
 
 def _from_program(program: ExportedProgram) -> tuple[Canonical, LayerReference]:
+    _float_bounds(program)
     # Unoptimised, each ONNX value has the name of the torch node that it stands for.
-    exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+    try:
+        exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+    except torch.onnx.OnnxExporterError as error:  # Its own text is advice on filing a bug.
+        raise (error.__cause__ or error) from None
     assert exported and exported.exported_program
     module: Any = exported.exported_program.module(check_guards=False)
     canonical = canonicalize(
@@ -108,3 +112,11 @@ def _from_program(program: ExportedProgram) -> tuple[Canonical, LayerReference]:
         return found
 
     return canonical, layers
+
+
+def _float_bounds(program: ExportedProgram) -> None:
+    """The exporter fails on `clamp(0.1, 1)`, a common guard for exponents, unless 1 is a float."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default):
+        if node.meta["val"].is_floating_point():
+            node.args = tuple(float(arg) if isinstance(arg, int) else arg for arg in node.args)
+    program.graph_module.recompile()

@@ -8,6 +8,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
+from onnxscript.rewriter import RewritePass
+from onnxscript.rewriter.rules import common as rules
 
 from polu_export.arrays import INPUT, OUTPUT
 from polu_export.errors import PoluError
@@ -18,6 +20,18 @@ from polu_export.graph.tools import attribute, constant, item_shape, tidy
 from polu_ops import OP_TYPE, function
 
 OPSET = 18
+# Not onnxscript's default set: that drops `x + 1e-8` as a no-op, which under a power it is not.
+_EXACT_RULES = (
+    rules.cast_constant_of_shape_rule,
+    rules.cast_constant_of_shape_without_value_rule,
+    rules.collapse_slice_rule,
+    rules.collapse_slice2_rule,
+    rules.materialize_reshape_shape_rule,
+    rules.matmul_add_to_gemm_rule,
+    rules.fuse_pad_into_conv_rule,
+    rules.fuse_batchnorm_into_conv_rule,
+    rules.fuse_batchnorm_into_gemm_rule,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ def canonicalize(plain: onnx.ModelProto, known: set[str] | None = None) -> Canon
     _free_batch(model.graph)
     _state_pool_edges(model.graph)
     near_misses = recognize(model)
+    missed = [paths.get(str(value.name)) or str(value.name) for value in near_misses]
     function.attach(model)
     _name_ends(model.graph)
     tidy(model)
@@ -46,7 +61,7 @@ def canonicalize(plain: onnx.ModelProto, known: set[str] | None = None) -> Canon
     variants = {function.variant_of(node) for node in model.graph if node.op_type == OP_TYPE}
     if variants:
         model.metadata_props[VARIANT_KEY] = ",".join(sorted(variants))
-    return Canonical(model, former_names, [str(value.name) for value in near_misses])
+    return Canonical(model, former_names, missed)
 
 
 def _convert_opset(plain: onnx.ModelProto) -> onnx.ModelProto:
@@ -59,9 +74,13 @@ def _convert_opset(plain: onnx.ModelProto) -> onnx.ModelProto:
 
 def _fold(model: ir.Model) -> None:
     """Fold constants and batch norm, and work out shapes."""
+    common.InlinePass()(model)
     common.ShapeInferencePass()(model)
-    optimizer.optimize(model, num_iterations=4, input_size_limit=2**26)
-    common.ShapeInferencePass()(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True, input_size_limit=2**26)
+        common.RemoveUnusedNodesPass()(model)
+        RewritePass(_EXACT_RULES)(model)
+        tidy(model)
 
 
 def _free_batch(graph: ir.Graph) -> None:

@@ -23,7 +23,7 @@ def module_paths(graph: ir.Graph) -> dict[str, str]:
     for node in graph:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if len(scopes) >= 2:
-            paths[str(node.outputs[0].name)] = str(scopes[-2])
+            paths[str(node.outputs[0].name)] = str(scopes[-2]).removeprefix(WRAPPED).lstrip(".")
     return paths
 
 

@@ -82,7 +82,8 @@ def _trials(power: ir.Node, order: dict[ir.Node, int], opset: int) -> Iterator[_
 
 def _region(start: ir.Value, rank: int, order: dict[ir.Node, int]) -> list[ir.Node]:
     """The element-wise nodes that depend on nothing but `start` and per-channel constants."""
-    values, nodes = [start], []
+    values = [start]
+    nodes: list[ir.Node] = []
     for value in values:
         for node in value.consumers():
             if node in nodes or node not in order or node.op_type not in _ELEMENTWISE:

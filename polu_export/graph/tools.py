@@ -59,7 +59,7 @@ def item_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def channel_values(array: Array | None, rank: int) -> Array | None:
-    """The values along axis 1, if `array` broadcasts to this rank and varies along no other axis."""
+    """The values along axis 1, if `array` at this rank varies along no other axis."""
     if array is None or array.ndim > rank or not array.size:
         return None
     array = array.reshape((1,) * (rank - array.ndim) + array.shape)

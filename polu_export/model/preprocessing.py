@@ -39,7 +39,7 @@ class Contrast(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.contrast = 55 / 3072**0.5
+        self.contrast: float = 55 / 3072**0.5
         # Less than one grey level of contrast is rounding error, and must not be amplified.
         self.least = 1 / 255
 
@@ -50,7 +50,7 @@ class Contrast(nn.Module):
         x = x - x[:, :1, :1, :1]  # Makes a flat image exactly zero in any order of summation.
         x = x - x.mean((1, 2, 3), keepdim=True)
         spread = (x * x).mean((1, 2, 3), keepdim=True).sqrt()
-        return x * (self.contrast / spread.clamp(min=self.least))
+        return x * (spread.clamp(min=self.least).reciprocal() * self.contrast)
 
 
 class Whiten(nn.Module):
@@ -77,7 +77,7 @@ class Whiten(nn.Module):
         self.matrix.copy_(vectors * (values.clamp(min=0) + 0.1).rsqrt() @ vectors.T)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = (self.contrast(x).flatten(1) - self.mean) @ self.matrix
+        rows: Tensor = (self.contrast(x).flatten(1) - self.mean) @ self.matrix
         return rows.reshape(-1, x.shape[1], x.shape[2], x.shape[3])
 
 

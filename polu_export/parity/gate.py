@@ -22,7 +22,7 @@ from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU, Level, bare_runner
 
 REAL_IMAGES = 512
-_LAYER_VALUES = 8 * 3 * 32 * 32
+_LAYER_VALUES = 4 * 3 * 32 * 32
 
 
 @dataclass(frozen=True)

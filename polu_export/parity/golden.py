@@ -46,7 +46,9 @@ def int8_golden(path: Path, golden: Golden) -> Golden:
 
 def save_golden(path: Path, golden: Golden, int8: Golden | None) -> None:
     arrays: dict[str, Any] = {INPUT: golden.inputs, OUTPUT: golden.logits}
-    np.savez_compressed(path, **arrays | ({_INT8_OUTPUT: int8.logits} if int8 else {}))
+    if int8:
+        arrays[_INT8_OUTPUT] = int8.logits
+    np.savez_compressed(path, **arrays)
 
 
 def load_golden(package: Package, name: str) -> Golden:

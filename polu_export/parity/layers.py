@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from polu_export.arrays import INPUT, Array, Floats, other_axes, per_channel
+from polu_export.arrays import INPUT, Array, Floats, per_channel
 from polu_export.errors import PoluError
 from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
 from polu_export.package.results import LayerResult
@@ -84,8 +84,8 @@ def read_layers(content: bytes, x: Floats, **session: Any) -> tuple[list[Layer],
 
 
 def _decode(layer: Layer, codes: Array | int, rank: int) -> Floats:
-    decoded = (codes - per_channel(layer.offset, rank)) * per_channel(layer.scale, rank)
-    return decoded.astype(np.float32)
+    offset, scale = (per_channel(v, rank).astype(np.float32) for v in (layer.offset, layer.scale))
+    return (codes - offset) * scale
 
 
 def compare_layers(
@@ -118,14 +118,21 @@ def _channel_errors(layer: Layer, actual: Floats, expected: Floats) -> Array:
     if actual.shape != expected.shape:
         return np.array([np.inf])
     with np.errstate(all="ignore"):
-        rounding: Array | float = 0.0
         if layer.codes:
             expected = expected.clip(
                 _decode(layer, 0, actual.ndim), _decode(layer, 255, actual.ndim)
             )
-            rounding = per_channel(layer.scale, actual.ndim) * 0.501
-        excess = np.maximum(np.abs(actual - expected) - rounding, 0)
-        power = np.square(expected, dtype=np.float64).mean(other_axes(actual))
-        errors = np.square(excess, dtype=np.float64).mean(other_axes(actual))
+            rounding = per_channel(layer.scale, actual.ndim).astype(np.float32) * 0.501
+            excess = np.maximum(np.abs(actual - expected) - rounding, 0)
+        else:
+            excess = actual - expected
+        power, errors = _mean_square(expected), _mean_square(excess)
         errors = np.sqrt(errors / np.maximum(power, max(power.mean(), 1e-60)))
     return np.where(np.isnan(errors), np.inf, errors)
+
+
+def _mean_square(values: Floats) -> Array:
+    """Of each channel. In float64, where no square of a float32 overflows."""
+    rows = values.reshape(*values.shape[:2], -1)
+    total: Array = np.einsum("nci,nci->c", rows, rows, dtype=np.float64)
+    return total / int(rows.shape[0] * rows.shape[2])

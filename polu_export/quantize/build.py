@@ -19,7 +19,7 @@ from polu_export.graph.tools import attribute, item_shape, literal, reshape, tid
 from polu_export.optimize import lowering, rewrite
 from polu_export.quantize.calibrate import Range
 from polu_export.quantize.coding import Coding, round_kernel
-from polu_export.quantize.operators import activation_of, linear_weights
+from polu_export.quantize.operators import activation_of, linear_weights, tap_coverage
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,9 @@ class _Builder:
         self.replaced.add(value)
 
     def _linear(self, node: ir.Node, x: ir.Value, y: ir.Value) -> None:
-        op, (kernel, bias) = self.op, linear_weights(node) or ()
+        found = linear_weights(node)
+        assert found
+        op, (kernel, bias) = self.op, found
         source = self._as_uniform(x)
         consumers = y.consumers()
         if [c.op_type for c in consumers] == ["Relu"]:  # Saturating at code 0 is the ReLU.
@@ -127,13 +129,15 @@ class _Builder:
         # Each channel's own scale and offset go into its weight scale and bias, at no cost.
         bias = bias + coding.offset * coding.scale
         input_scale = source.coding.scale.astype(np.float64)
-        weights, step = round_kernel(kernel, (np.abs(bias) + coding.scale) / input_scale / 2**30)
+        coverage = tap_coverage(node, kernel)
+        least_step = (np.abs(bias) + coding.scale) / input_scale / 2**30  # The bias must fit int32.
+        weights, step = round_kernel(kernel, least_step, coverage)
         # Take out what the rounded weights add to the output on average.
         groups = attribute(node, "group", 1)
         mean = (
             self.ranges[str(x.name)].mean.reshape(groups, -1).repeat(len(kernel) // groups, axis=0)
         )
-        error = weights * per_channel(step, kernel.ndim + 1) - kernel
+        error = (weights * per_channel(step, kernel.ndim + 1) - kernel) * coverage
         bias = bias - (error.reshape(*kernel.shape[:2], -1).sum(axis=2) * mean).sum(axis=1)
 
         dense = node.op_type != "Conv"

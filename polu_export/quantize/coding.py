@@ -45,11 +45,11 @@ class Coding:
         return codes
 
 
-def round_kernel(kernel: Array, least_step: Array) -> tuple[Array, Array]:
+def round_kernel(kernel: Array, least_step: Array, coverage: Array) -> tuple[Array, Array]:
     """Integer weights, and the step of each output channel.
 
     Neighbouring taps see nearly the same pixel, so each tap's rounding error is carried to the
-    next one, where it cancels.
+    next one, where it cancels. That fails on a map so small that taps mostly see padding.
     """
     taps = kernel.reshape(*kernel.shape[:2], -1).astype(np.float64)
     step = np.maximum(np.abs(taps).max(axis=(1, 2)) / MAX_WEIGHT, least_step)
@@ -58,5 +58,6 @@ def round_kernel(kernel: Array, least_step: Array) -> tuple[Array, Array]:
     for i in range(taps.shape[2]):
         wanted = taps[:, :, i] + carried
         taps[:, :, i] = np.rint(wanted).clip(-MAX_WEIGHT, MAX_WEIGHT)
-        carried = wanted - taps[:, :, i]
+        if coverage.min() > 0.5:
+            carried = wanted - taps[:, :, i]
     return taps.reshape(kernel.shape).astype(np.int8), step

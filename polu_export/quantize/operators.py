@@ -12,7 +12,7 @@ from polu_ops.function import variant_of
 
 
 def activation_of(node: ir.Node) -> Callable[[Array], Array] | None:
-    """The node as a function of [values, channels], if it is an activation that a table can hold."""
+    """The node as a function of [values, channels], if a table can hold it."""
     shape = item_shape(node.inputs[0]) if node.inputs else None
     if shape is None:
         return None
@@ -54,3 +54,19 @@ def linear_weights(node: ir.Node) -> tuple[Array, Array] | None:
             return None
         kernel = (kernel if attribute(node, "transB") else kernel.T)[:, :, None, None]
     return kernel, np.broadcast_to(weights[1].ravel() if weights[1:] else 0.0, len(kernel))
+
+
+def tap_coverage(node: ir.Node, kernel: Array) -> Array:
+    """For each tap of the kernel, the share of outputs at which it misses the padding."""
+    coverage, taps = np.ones(()), kernel.shape[2:]
+    if node.op_type != "Conv":
+        return np.ones(taps)
+    sizes, outputs = (item_shape(value) or () for value in (node.inputs[0], node.outputs[0]))
+    for axis, count in enumerate(taps):
+        stride, dilation, pad = (
+            attribute(node, name, [default] * len(taps))[axis]
+            for name, default in (("strides", 1), ("dilations", 1), ("pads", 0))
+        )
+        at = np.arange(count)[:, None] * dilation + np.arange(outputs[axis + 1]) * stride - pad
+        coverage = np.multiply.outer(coverage, ((at >= 0) & (at < sizes[axis + 1])).mean(axis=1))
+    return coverage

@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.arrays import Array
+from polu_export.arrays import Array, Floats
 from polu_export.data import Dataset, open_dataset
 from polu_export.errors import MismatchError, PoluError, blame
 from polu_export.graph.tools import serialize
@@ -51,26 +52,21 @@ def divide_data(source: str | os.PathLike[str] | None, max_drop: float) -> Int8D
 
 
 def prepare(
-    model: ir.Model, data: Dataset, contract: Contract
+    model: ir.Model, batches: Iterable[Floats]
 ) -> tuple[ir.Model, dict[str, Range], list[str]]:
-    """The graph to quantise, its ranges on `data`, and the layers that can be int8."""
+    """The graph to quantise, its ranges on `batches`, and the layers that can be int8."""
     model = rewrite(model, SHARED)
     layers = [str(node.outputs[0].name) for node in model.graph if linear_weights(node)]
     if not layers:
         raise PoluError("the network has no convolution or hidden dense layer to quantise")
-    batch = max(1, 2**15 // math.prod(contract.shape))  # Every layer of a batch is held at once.
     with progress("Calibrating"), blame("cannot calibrate"):
-        return (
-            model,
-            calibrate(model, values_to_calibrate(model), contract.batches(data, batch)),
-            layers,
-        )
+        return model, calibrate(model, values_to_calibrate(model), batches), layers
 
 
 def quantize_within(
     model: ir.Model, data: Int8Data, contract: Contract
 ) -> tuple[ir.Model, Int8Result]:
-    """Quantise everything; past the budget, keep the most sensitive layers, up to half, in float."""
+    """Quantise everything; past the budget, keep up to half of the layers in float."""
     held_out, labels = data.held_out, None
     if held_out.labels is not None:
         labels = held_out.labels_for(contract.classes, contract.class_count)
@@ -81,7 +77,8 @@ def quantize_within(
     def top1(classes: Array) -> float | None:
         return None if labels is None else float(100 * np.mean(classes == labels))
 
-    prepared, ranges, layers = prepare(model, data.calibration, contract)
+    batch = max(1, 2**15 // math.prod(contract.shape))  # Every layer of a batch is held at once.
+    prepared, ranges, layers = prepare(model, contract.batches(data.calibration, batch))
     expected = answers(make_fast(model), "Running the float model")
     half = len(layers) // 2
     results = []

@@ -1,4 +1,4 @@
-"""Building the network that `--model` names. This is the user's own code, which they asked to run."""
+"""Building the network that `--model` names: the user's own code, which they asked to run."""
 
 import importlib
 import importlib.util

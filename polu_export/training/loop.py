@@ -1,4 +1,4 @@
-"""The training loop. Every random draw follows from the seed and the step, so a run resumes exactly."""
+"""The training loop. Random draws follow from the seed and the step, so a run resumes exactly."""
 
 import math
 import time

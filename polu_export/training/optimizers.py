@@ -55,7 +55,7 @@ def build_optimizers(model: nn.Module, settings: Settings) -> list[Optimizer]:
     exponents = {id(m.raw_exponent) for m in model.modules() if isinstance(m, PoLU)}
     # Adam moves an exponent by its full rate at every step. Given the rate of the other vectors,
     # most exponents sink to their floor, where PoLU is a step and every rounding error shows.
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.dim() != 4 and id(p) not in exponents]},
         {
             "params": [p for p in parameters if id(p) in exponents],

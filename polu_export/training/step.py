@@ -31,7 +31,7 @@ class Objective(nn.Module):
 
     def __init__(self, model: NIN, settings: Settings, bfloat16: bool) -> None:
         super().__init__()
-        self.model, self.settings, self.bfloat16 = model, settings, bfloat16
+        self.model, self.settings, self.in_bfloat16 = model, settings, bfloat16
         self.shift = round(settings.shift * min(model.architecture.size) / 32)
         self.layers = list(model.features)
         for i, layer in enumerate(self.layers):
@@ -43,7 +43,7 @@ class Objective(nn.Module):
         x = self.model.preprocess(pixels / 255)
         if self.training and self.settings.augment:
             x = augment(x, self.shift)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.in_bfloat16):
             x = x.contiguous(memory_format=torch.channels_last)
             for layer in self.layers:
                 x = layer(x)

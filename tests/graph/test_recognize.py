@@ -22,7 +22,7 @@ SIGNED = [
     lambda x, a: x * (x > 0) - (x * (x < 0)).abs() ** a,
     lambda x, a: relu(x) - relu(-x) ** a,
     lambda x, a: x.clamp(min=0) - (-x.clamp(max=0)) ** a.abs(),
-    lambda x, a: relu(x) - relu(-x) ** a.clamp(0.3, 1),
+    lambda x, a: relu(x) - relu(-x) ** a.clamp(0.3, 1.0),
     lambda x, a: relu(x) - relu(-x) ** softplus(a),
     lambda x, a: relu(x) - relu(-x).sqrt(),
     lambda x, a: relu(x) - relu(-x) ** 0.3,
@@ -65,7 +65,9 @@ def test_spellings_from_either_exporter(dynamo):
     network, x = Spellings().eval(), torch.tensor(normal(2, 3, 4, 4))
     if dynamo:
         free = ({0: torch.export.Dim.AUTO},)
-        plain = torch.onnx.export(network, (x,), dynamic_shapes=free, verbose=False).model_proto
+        # Unoptimised, or the exporter itself would drop the smallest epsilon.
+        options = {"dynamic_shapes": free, "optimize": False, "verbose": False}
+        plain = torch.onnx.export(network, (x,), **options).model_proto
     else:
         buffer, free = io.BytesIO(), {"x": {0: "n"}}
         torch.onnx.export(network, (x,), buffer, dynamo=False, input_names=["x"], dynamic_axes=free)

@@ -40,7 +40,12 @@ def test_no_file_holds_a_path(package, checkpoint):
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 content += b"".join(map(archive.read, archive.namelist()))
-        for secret in (ROOT, checkpoint.parent.parent, Path(torch.__file__).parent, "nin.py"):
+        for secret in (
+            ROOT,
+            checkpoint.parent.parent,
+            Path(torch.__file__).parent,
+            "site-packages",
+        ):
             assert str(secret).encode() not in content, path.name
 
 

@@ -6,16 +6,19 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from torch import nn
 
 import polu_export
 from benchmarks.networks import randomize, resnet18
 from polu_export import MismatchError, PoLU, PoluError, Predictor
+from polu_export.quantize import coding
+from polu_export.quantize.build import build_int8
 from polu_export.quantize.calibrate import Range
 from polu_export.quantize.coding import Coding, round_kernel
-from polu_export.quantize.search import divide_data
-from tests.helpers import normal, write_folder
+from polu_export.quantize.search import divide_data, prepare
+from tests.helpers import canonical, normal, run, write_folder
 
 
 def test_zero_lies_on_an_edge_and_the_range_is_covered():
@@ -28,7 +31,7 @@ def test_zero_lies_on_an_edge_and_the_range_is_covered():
 
 def test_rounded_kernels_cannot_saturate_and_keep_their_sums():
     kernel = normal(8, 6, 5, 5)
-    weights, step = round_kernel(kernel, np.zeros(8))
+    weights, step = round_kernel(kernel, np.zeros(8), np.ones((5, 5)))
     assert 2 * 255 * int(np.abs(weights).max()) < 2**15
     assert np.abs(weights.sum((2, 3)) - kernel.sum((2, 3)) / step[:, None]).max() <= 0.501
 
@@ -139,40 +142,24 @@ for path in sys.argv[2:]:
 """
 
 
-def test_it_is_right_without_vnni(package, images, tmp_path):
+def test_it_is_right_without_vnni(package, tmp_path, monkeypatch):
     qemu = shutil.which("qemu-x86_64")
     if platform.machine() != "x86_64" or not (qemu or os.environ.get("POLU_EXPORT_ALL_TESTS")):
         pytest.skip("needs qemu-x86_64 on x86-64")
-    x = images[:4].astype(np.float32) / 255
+    # The worst case: the largest weights on the brightest pixels.
+    body = "c = Conv(x, w) m = GlobalAveragePool(c) y = Flatten(m)"
+    model = canonical(body, (3, 16, 16), w=np.ones((4, 3, 3, 3))).model
+    x = np.load(package / "golden.npz")["input"][:4]
+    x[0] = 1
     np.save(tmp_path / "x.npy", x)
-    ours = shutil.copy(package / "model.int8.onnx", tmp_path / "ours.onnx")
-    # The control: the same function with full-range weights must go wrong on this processor.
-    model = onnx.load(ours)
-    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in (node for node in model.graph.node if node.op_type == "QLinearConv"):
-        for i, change in (
-            (3, lambda v: (2 * v.astype(int)).clip(-128, 127)),
-            (4, lambda v: v / 2),
-            (8, lambda v: 2 * v),
-        ):
-            old = onnx.numpy_helper.to_array(tensors[node.input[i]])
-            tensors[node.input[i]].CopyFrom(
-                onnx.numpy_helper.from_array(change(old).astype(old.dtype), node.input[i])
-            )
-    onnx.save(model, wide := tmp_path / "wide.onnx")
-    command = [
-        qemu,
-        "-cpu",
-        "Haswell",
-        sys.executable,
-        "-c",
-        REPLAY,
-        tmp_path / "x.npy",
-        ours,
-        wide,
-    ]
+    paths = [shutil.copy(package / "model.int8.onnx", tmp_path / "package.onnx")]
+    for largest in (coding.MAX_WEIGHT, 127):
+        monkeypatch.setattr(coding, "MAX_WEIGHT", largest)
+        paths.append(tmp_path / f"{largest}.onnx")
+        ir.save(build_int8(*prepare(model, [x])), paths[-1])
+    command = [qemu, "-cpu", "Haswell", sys.executable, "-c", REPLAY, tmp_path / "x.npy", *paths]
     subprocess.run(command, check=True, capture_output=True)
-    exact, native = (Predictor(package, file).logits(x) for file in ("fast", "int8"))
-    noise = np.abs(native - exact).max()
-    assert np.abs(np.load(f"{ours}.npy") - native).max() < noise / 2
-    assert np.abs(np.load(f"{wide}.npy") - native).max() > 2 * noise
+    packaged, ours, full_range = (np.load(f"{path}.npy") for path in paths)
+    np.testing.assert_allclose(packaged, Predictor(package, "int8").logits(x), atol=5e-3)
+    np.testing.assert_allclose(ours, run(model, x), atol=0.1)
+    assert np.abs(full_range - run(model, x)).max() > 5  # So this processor does saturate.

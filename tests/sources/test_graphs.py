@@ -22,15 +22,18 @@ X = torch.rand(5, 3, 9, 9, generator=torch.Generator().manual_seed(0))
 
 
 class Own(nn.Module):
-    def __init__(self):
+    def __init__(self, top=1.0):
         super().__init__()
         self.conv, self.norm = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6)
         self.exponent = nn.Parameter(torch.linspace(0.3, 0.8, 6))
+        self.top = top
         self.head = nn.Linear(6 * 7 * 7, 4)
 
     def forward(self, x):
         x = self.norm(self.conv(x))
-        x = torch.where(x >= 0, x, -(x.abs() ** self.exponent.view(1, -1, 1, 1)))
+        x = torch.where(
+            x >= 0, x, -(x.abs() ** self.exponent.clamp(0.1, self.top).view(1, -1, 1, 1))
+        )
         return self.head(x.view(x.size(0), -1))
 
 
@@ -107,6 +110,10 @@ def test_the_callers_module_is_left_as_it_was(tmp_path):
     assert polu_export.export(network, torch.zeros(1, 6), tmp_path / "out").parity.passed
     assert network.training
     assert network[0].weight.dtype == torch.float64
+
+
+def test_a_clamp_between_a_float_and_an_integer(tmp_path):
+    assert polu_export.export(Own(top=1), X, tmp_path / "out").variant == "signed"
 
 
 def test_a_near_miss_is_reported(tmp_path):

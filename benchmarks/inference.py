@@ -1,0 +1,138 @@
+"""Our files beside every peer, in one interleaved run."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from torch import nn
+
+import polu_export
+from benchmarks.networks import by_hand, random_nin, replace_polus, resnet18
+from benchmarks.rivals import Entry, Rivals, on_onnxruntime, plain_export
+from polu_export.exporting.trace import trace
+from polu_export.graph.tools import serialize
+from polu_export.markdown import table
+from polu_export.optimize import make_fast
+from polu_export.quantize.build import build_int8
+from polu_export.quantize.search import prepare
+from polu_export.quiet import quiet
+from polu_export.runtime.bench import interleave
+from polu_export.sources.source import Source
+from polu_export.synthetic import synthetic_inputs
+
+NETWORKS = {
+    "sample": (lambda: polu_export.load(Path(__file__).parent.parent / "samples" / "model.pt"), 32),
+    "half-width": (lambda: random_nin(width=0.5), 32),
+    "double-width": (lambda: random_nin(width=2.0), 32),
+    "96x96": (random_nin, 96),
+    "mirrored": (lambda: random_nin(variant="mirrored"), 32),
+    "shared": (lambda: random_nin(exponents="shared"), 32),
+    "resnet18": (resnet18, 224),
+}
+SETTINGS = {
+    "1 thread, batch 1": (1, 1),
+    "2 threads, batch 1": (2, 1),
+    "2 threads, batch 64": (2, 64),
+}
+FAST, INT8, RELU = "model.fast.onnx", "model.int8.onnx", "ReLU network"
+
+
+class Field:
+    """Everything that runs one network."""
+
+    def __init__(self, name: str, scratch: Path) -> None:
+        build, side = NETWORKS[name]
+        network, self.inputs = build(), synthetic_inputs((3, side, side))
+        traced = trace(Source(network, (3, side, side)))
+        model, self.reference = traced.canonical.model, traced.reference.run
+        relu = replace_polus(copy.deepcopy(network), lambda _: nn.ReLU())
+        self.files = {
+            FAST: serialize(make_fast(model)),
+            INT8: serialize(build_int8(*prepare(model, self.inputs[:, None]))),
+            RELU: plain_export(relu, self.inputs),
+        }
+        self.rivals = Rivals(replace_polus(copy.deepcopy(network), by_hand), self.inputs, scratch)
+
+    def entries(self, threads: int, batch: int) -> Iterator[Entry]:
+        for name in self.files:
+            yield from on_onnxruntime(name, "ours", partial(self.files.get, name), threads, batch)
+        yield from self.rivals.entries(threads, batch)
+
+    def measure(
+        self, threads: int, batch: int, skip: tuple[str, ...], rounds: int
+    ) -> dict[str, tuple[str, float]]:
+        """Each entry's precision and its median milliseconds per image."""
+        torch.set_num_threads(threads)
+        x = np.resize(self.inputs, (batch, *self.inputs.shape[1:]))
+        expected, jobs, precisions = self.reference(x[:1]), {}, {}
+        for name, precision, build in self.entries(threads, batch):
+            if not any(word in name for word in skip):
+                jobs[name], precisions[name] = partial(build(), x), precision
+                if name == FAST or precision == "float32":  # Only the right answer counts.
+                    np.testing.assert_allclose(
+                        jobs[name]()[:1], expected, atol=0.02 * np.abs(expected).max()
+                    )
+        # The pause lets the last entry's idle threads stop spinning.
+        times = interleave(jobs, 0.12 * rounds, rounds, pause=0.03)
+        return {
+            name: (precisions[name], 1000 * float(np.median(times[name])) / batch) for name in jobs
+        }
+
+
+def ratios(results: dict[str, tuple[str, float]]) -> list[str]:
+    def best(*, start: str = "", precisions: tuple[str, ...] = ("ours",)) -> tuple[float, str]:
+        return min(
+            (ms, n) for n, (p, ms) in results.items() if n.startswith(start) and p in precisions
+        )
+
+    fast, int8, relu = (best(start=name)[0] for name in (FAST, INT8, RELU))
+    float_peer, any_peer = (
+        best(precisions=("float32",)),
+        best(precisions=("float32", "bf16", "int8")),
+    )
+    return [
+        f"{fast:.2f}",
+        f"{float_peer[0] / fast:.2f}x ({float_peer[1]})",
+        f"{int8:.2f}",
+        f"{any_peer[0] / int8:.2f}x ({any_peer[1]})",
+        f"{relu / int8:.2f}x",
+    ]
+
+
+@click.command(help=__doc__)
+@click.argument("networks", nargs=-1, type=click.Choice(list(NETWORKS)))
+@click.option("--skip", multiple=True, help="Leave out the entries with this in their name.")
+@click.option("--rounds", default=7, show_default=True)
+def main(networks: tuple[str, ...], skip: tuple[str, ...], rounds: int) -> None:
+    for name in networks or NETWORKS:
+        with quiet(), tempfile.TemporaryDirectory() as scratch:
+            field = Field(name, Path(scratch))
+            columns = {
+                label: field.measure(*setting, skip, rounds) for label, setting in SETTINGS.items()
+            }
+        entries = list(columns.values())[-1]
+        rows = [
+            [e, *(f"{c[e][1]:.2f}" if e in c else "" for c in columns.values())] for e in entries
+        ]
+        print(f"\n{table([f'{name}, ms per image', *SETTINGS], rows)}\n")
+        header = [
+            name,
+            "float ms",
+            "against float32 peer",
+            "int8 ms",
+            "against any peer",
+            "against ReLU",
+        ]
+        print(
+            table(header, [[label, *ratios(column)] for label, column in columns.items()]),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Every `polu-export` command and Python snippet in the docs runs, on small stand-ins."""
+
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from polu_export.sources.factory import build
+from tests.helpers import ROOT, picture
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "samples" / "README.md"]
+# What keeps a long job short. The last value of a flag wins.
+SHORTER = {
+    "train": "--epochs 1 --width 0.05 --device cpu",
+    "compare": "--epochs 1 --width 0.05 --seeds 1 --experiment sharing --jobs 2 --device cpu",
+    "bench": "--seconds 0",
+    "--int8": "--max-drop 100",
+}
+
+
+def steps(page):
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            yield code
+            continue
+        for command in re.split(r"\n|&&", code.replace("\\\n", " ")):
+            words = shlex.split(command, comments=True)
+            if words and words[0].endswith("polu-export"):
+                yield words[1:] + [w for key in SHORTER if key in words for w in SHORTER[key].split()]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if list(steps(p))], ids=lambda p: str(p.relative_to(ROOT)))
+def test_page(page, cli, checkpoint, package, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "samples", "samples")
+    shutil.copytree(package, "model_export")
+    for name in ("model.pt", "samples/model.pt"):
+        shutil.copy(checkpoint, name)
+    for name in ("cifar10", "cifar100", "photos"):
+        (tmp_path / name).symlink_to(data)
+    picture(0, np.random.default_rng(0)).save("cat.jpg")
+    torch.save(build("samples/own_network.py:Net").state_dict(), "own.pt")
+    names = {}
+    for step in steps(page):
+        if isinstance(step, str):
+            exec(step, names)
+            for name in [name for name in names if name.startswith("test_")]:
+                names.pop(name)()
+        else:
+            result = cli(*step)
+            assert (result.code, result.err) == (0, ""), step
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = (line for line in PAGES[0].read_text().splitlines() if line.endswith("bin/pytest"))
+    assert command in (ROOT / ".ci" / "run").read_text()

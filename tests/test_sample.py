@@ -1,0 +1,23 @@
+import numpy as np
+
+import polu_export
+from polu_export.data import open_dataset
+from polu_export.runtime.torch_files import torch_runner
+from tests.helpers import ROOT
+
+SAMPLE = ROOT / "samples" / "model.pt"
+
+
+def test_it_is_full_width_and_small():
+    assert polu_export.load(SAMPLE).architecture.width == 1
+    assert SAMPLE.stat().st_size < 5e6
+
+
+def test_it_is_accurate_and_exports_to_the_same_classes(cifar10, tmp_path):
+    dataset = open_dataset(cifar10, "test").sample(1000)
+    contract = polu_export.export(SAMPLE, out_dir=tmp_path / "p").contract
+    x = np.concatenate(list(contract.batches(dataset)))
+    expected = torch_runner(polu_export.load(SAMPLE))(x).argmax(1)
+    assert (expected == dataset.labels).mean() >= 0.85
+    for file in ("onnx", "fast"):
+        assert (polu_export.Predictor(tmp_path / "p", file).logits(x).argmax(1) == expected).all()
