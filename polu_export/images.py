@@ -24,7 +24,7 @@ SUFFIXES = frozenset(
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
 
 # Pillow still refuses pictures past twice the size of this warning, which is our stated limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 
 def is_hidden(name: str) -> bool:
@@ -49,6 +49,8 @@ def read_image(picture: Picture, size: Size | None = None, name: str | None = No
             return _pixels(picture, size)
         try:
             with Image.open(picture, formats=_FORMATS) as image:
+                if size:  # A JPEG decodes several times faster at a fraction of its size.
+                    image.draft(None, (8 * max(size),) * 2)
                 return _pixels(image, size)
         except IsADirectoryError:
             raise PoluError(f"{picture} holds no pictures") from None

@@ -1,5 +1,6 @@
 """Progress bars on standard error, drawn only on a terminal."""
 
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,16 +8,19 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress(
-    label: str, total: int | None = None, done: int = 0
+    label: str, total: int | None = None, done: int = 0, shown: bool = True
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. With no total, the bar only shows life."""
-    if not sys.stderr.isatty():
+    # The bars of worker processes would overwrite each other.
+    if not shown or not sys.stderr.isatty() or multiprocessing.parent_process():
         yield lambda _: None
         return
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
         task = bar.add_task(escape(label), total=total, completed=done)
         yield lambda amount: bar.advance(task, amount)

@@ -29,10 +29,14 @@ def steps(page):
         for command in re.split(r"\n|&&", code.replace("\\\n", " ")):
             words = shlex.split(command, comments=True)
             if words and words[0].endswith("polu-export"):
-                yield words[1:] + [w for key in SHORTER if key in words for w in SHORTER[key].split()]
+                yield words[1:] + [
+                    w for key in SHORTER if key in words for w in SHORTER[key].split()
+                ]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if list(steps(p))], ids=lambda p: str(p.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if list(steps(p))], ids=lambda p: str(p.relative_to(ROOT))
+)
 def test_page(page, cli, checkpoint, package, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "samples", "samples")

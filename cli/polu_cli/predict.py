@@ -29,30 +29,36 @@ def command(
     """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
     from polu_export.errors import PoluError
     from polu_export.images import expand_folders
+    from polu_export.progress import progress
     from polu_export.runtime.predictor import Predictor
 
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     predictor, paths = Predictor(package, **runtime), expand_folders(images)
-    writer, records, failed = csv.writer(sys.stdout, lineterminator="\n"), [], False
+    results = zip(paths, predictor.predict_many(paths, top), strict=True)
+    records: list[dict[str, object]] = []
+    writer, failed = csv.writer(sys.stdout, lineterminator="\n"), False
     if as_csv:
         writer.writerow(["image", "index", "label", "probability"])
-    for path, result in zip(paths, predictor.predict_many(paths, top), strict=True):
-        if isinstance(result, PoluError):
-            warn(f"error: {result}")
-            failed = True
-        if as_json:
-            key = "error" if isinstance(result, PoluError) else "predictions"
-            records.append({"image": path, key: result})
-        elif isinstance(result, PoluError):
-            continue
-        elif as_csv:
-            name = spreadsheet_text(str(path))
-            writer.writerows(
-                [name, p.index, spreadsheet_text(p.label), f"{p.probability:.6f}"] for p in result
-            )
-        else:
-            say(f"{path}: " + ", ".join(f"{p.label} ({p.probability:.1%})" for p in result))
+    # Lines that appear on a terminal show progress by themselves.
+    silent = len(paths) > 100 and (as_json or not sys.stdout.isatty())
+    with progress("Classifying", len(paths), shown=silent) as advance:
+        for path, result in results:
+            advance(1)
+            if isinstance(result, PoluError):
+                warn(f"error: {result}")
+                records.append({"image": path, "error": result})
+                failed = True
+            elif as_json:
+                records.append({"image": path, "predictions": result})
+            elif as_csv:
+                name = spreadsheet_text(str(path))
+                writer.writerows(
+                    [name, p.index, spreadsheet_text(p.label), f"{p.probability:.6f}"]
+                    for p in result
+                )
+            else:
+                say(f"{path}: " + ", ".join(f"{p.label} ({p.probability:.1%})" for p in result))
     if as_json:
         print_json(records)
     return 2 if failed else 0

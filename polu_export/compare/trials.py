@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from polu_export.errors import PoluError, blame
 from polu_export.files import write_text
 from polu_export.model.nin import NIN
 from polu_export.package.manifest import Contract
+from polu_export.progress import progress
 from polu_export.runtime.evaluate import accuracy
 from polu_export.runtime.session import usable_cores
 from polu_export.runtime.torch_files import torch_runner
@@ -51,14 +53,22 @@ def compare(
         plan(data[name], **options)
     _claim(folder, options)
     located = {name: locate(source) for name, source in data.items()}
-    work = [(folder, trial, located, options, jobs, device) for trial in pending]
+    others = set(multiprocessing.active_children())
+    # A fresh process for each trial frees its compiled code and its device memory.
+    ignore_ctrl_c = (signal.SIGINT, signal.SIG_IGN)
+    pool = ProcessPoolExecutor(jobs, None, signal.signal, ignore_ctrl_c, max_tasks_per_child=1)
     try:
-        # A fresh process for each trial frees its compiled code and its device memory.
-        context = multiprocessing.get_context("spawn")
-        with context.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN), 1) as pool:
-            for outcome in pool.imap_unordered(_run_trial, work):
-                report(outcome)
+        runs = [pool.submit(_run_trial, folder, t, located, options, jobs, device) for t in pending]
+        with progress("Comparing", len(trials), len(trials) - len(pending)) as advance:
+            for run in as_completed(runs):
+                report(run.result())
+                advance(1)
+    except BaseException:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()  # Each resumes from its last checkpoint.
+        raise
     finally:
+        pool.shutdown(cancel_futures=True)
         files = sorted(folder.glob(f"*/{_OUTCOME}"))
         outcomes = [msgspec.json.decode(file.read_bytes(), type=Outcome) for file in files]
         tables = write_report(folder, outcomes, options)
@@ -77,11 +87,12 @@ def _claim(folder: Path, options: dict[str, Any]) -> None:
     write_text(setup, msgspec.json.encode(options).decode())
 
 
-def _run_trial(work: tuple[Path, Trial, dict[str, str], dict[str, Any], int, str]) -> Outcome:
-    root, trial, data, options, jobs, device = work
+def _run_trial(
+    root: Path, trial: Trial, data: dict[str, str], options: dict[str, Any], jobs: int, device: str
+) -> Outcome:
     folder, (dataset, augment) = root / trial.name, COLUMNS[trial.column]
     torch.set_num_threads(max(1, usable_cores() // jobs))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool's worker may not have children.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # So that killing a trial leaves no helpers.
     if not (folder / SETTINGS).exists():
         own: dict[str, Any] = NETWORKS[trial.network][1] | {"augment": augment, "seed": trial.seed}
         create_run(folder, plan(data[dataset], **options, **own))

@@ -11,7 +11,6 @@ from polu_export.parity.gate import REAL_IMAGES, Gate, Reference, make_real
 from polu_export.parity.golden import load_golden, make_golden
 from polu_export.parity.layers import graph_reference
 from polu_export.runtime.engine import Engine
-from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU, Level, find_provider
 
 
@@ -32,6 +31,8 @@ def check_package(
     goldens = {
         name: load_golden(package, name) for name in map(package.model, files or manifest.models)
     }
+    if data is not None and against is None and PLAIN not in paths:
+        raise PoluError(f"without {PLAIN}, nothing says what --data should give: pass --against")
     dataset = None if data is None else open_dataset(data, "test", or_other=True)
 
     reference = against(package) if against else _own_reference(package)
@@ -48,7 +49,6 @@ def check_package(
 
 def _own_reference(package: Package) -> Reference:
     """With no checkpoint, the golden logits vouch for `model.onnx`, and it for the others."""
-    if PLAIN not in package.manifest.files:
-        return Reference("golden data", open_runner(package.path(package.model())), lambda *_: {})
-    content = package.path(PLAIN).read_bytes()
+    content = package.path(PLAIN).read_bytes() if PLAIN in package.manifest.files else b""
+    # Neither is opened until it is called, which only ONNX files and `data` do.
     return Reference("golden data", Engine(content, level="none"), graph_reference(content))

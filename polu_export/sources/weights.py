@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from polu_ops import Variant
 
 _WRAPPERS = {"module", "_orig_mod"}
 _AVERAGED = re.compile(r"(?:^|[._])(?:ema|swa|averaged?)(?:$|[._])", re.IGNORECASE)
-_MAX_DEPTH = 4
+_MAX_DEPTH, _MAX_ITEMS = 4, 5_000_000
 
 # Tensors by their dotted path in the file, such as `state_dict.conv1.weight`, each with the path
 # of the dict that holds it.
@@ -27,10 +28,12 @@ def _plain(key: str) -> str:
 
 def collect(content: Any) -> Tensors:
     found: Tensors = {}
-    whole_model = False
+    whole_model, visits = False, count()
 
     def visit(value: Any, holder: str, path: str, depth: int) -> None:
         nonlocal whole_model
+        if next(visits) > _MAX_ITEMS:
+            raise PoluError(f"the file holds more than the limit of {_MAX_ITEMS:,} items")
         if isinstance(value, Tensor):
             if _plain(path) in found:
                 raise PoluError(f"the file holds two tensors named {_plain(path)}")
@@ -92,7 +95,7 @@ def _places(tensors: Tensors, keys: Mapping[str, str]) -> list[str]:
             f"where the network has {next(iter(keys), 'no weights')}"
         )
     most = max(counts.values())
-    return [place for place, count in counts.items() if count == most]
+    return [place for place, found in counts.items() if found == most]
 
 
 def _group(tensors: Tensors, place: str) -> dict[str, Tensor]:

@@ -4,9 +4,12 @@ import ctypes
 import os
 import platform
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -44,11 +47,12 @@ def claim_hardware(device: str = "auto") -> Iterator[Hardware]:
         torch.cuda.set_device(chosen)
         torch.backends.cudnn.deterministic = True
         major = torch.cuda.get_device_capability()[0]
-        bfloat16, supported = major >= 8, major >= 7
+        bfloat16, supported = major >= 8, major >= 7 and find_spec("triton") is not None
     else:
         bfloat16, supported = torch.cpu._is_avx512_bf16_supported(), True
         _keep_freed_memory()
-    can_compile = supported and shutil.which(os.environ.get("CXX", "g++")) is not None
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    can_compile = supported and headers and shutil.which(os.environ.get("CXX", "g++")) is not None
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Hardware(chosen, bfloat16, can_compile)
         return

@@ -106,8 +106,7 @@ class _Loop:
         state, total = self.state, self.steps * self.settings.epochs
         leader = self.hardware.rank == 0
         self.clock = self.saved_at = time.monotonic()
-        bar = progress("Training", total, state.step) if leader else nullcontext(lambda _: None)
-        with bar as advance:
+        with progress("Training", total, state.step, shown=leader) as advance:
             while state.step < total:
                 self._train_epoch(total, advance)
                 self._end_epoch()
