@@ -91,8 +91,7 @@ class PoLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = [-1] + [1] * (x.dim() - 2)
-        # Nested, because TorchScript prunes only this form.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if _needs_backward():
                 return self._with_backward(x, self.exponent.reshape(shape))
         exponent = self.raw_exponent.clamp(min=self.floor).reshape(shape)

@@ -108,7 +108,8 @@ def _copy_of(module: nn.Module) -> Source:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     limit_weights(tensor.shape for tensor in module.parameters())
-    with blame("cannot copy the network"):  # The caller's stays on its device, in its mode.
+    # The caller's own stays on its device, in its mode.
+    with quiet(), torch.no_grad(), blame("cannot copy the network"):
         return _from_module(copy.deepcopy(module).cpu().float().eval())
 
 
