@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import onnx
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ import polu_export
 from benchmarks.networks import by_hand, random_nin, replace_polus, resnet18
 from benchmarks.rivals import Entry, Rivals, on_onnxruntime, plain_export
 from polu_export.exporting.trace import trace
+from polu_export.graph.canonical import canonicalize
 from polu_export.graph.tools import serialize
 from polu_export.markdown import table
 from polu_export.optimize import make_fast
@@ -39,7 +41,9 @@ SETTINGS = {
     "2 threads, batch 1": (2, 1),
     "2 threads, batch 64": (2, 64),
 }
-FAST, INT8, RELU = "model.fast.onnx", "model.int8.onnx", "ReLU network"
+FAST, INT8 = "model.fast.onnx", "model.int8.onnx"
+# The floors: the same network with an activation that costs nothing.
+RELU, RELU_INT8 = "ReLU in float32", "ReLU in int8"
 
 
 class Field:
@@ -56,6 +60,8 @@ class Field:
             INT8: serialize(build_int8(*prepare(model, self.inputs[:, None]))),
             RELU: plain_export(relu, self.inputs),
         }
+        floor = canonicalize(onnx.load_from_string(self.files[RELU])).model
+        self.files[RELU_INT8] = serialize(build_int8(*prepare(floor, self.inputs[:, None])))
         self.rivals = Rivals(replace_polus(copy.deepcopy(network), by_hand), self.inputs, scratch)
 
     def entries(self, threads: int, batch: int) -> Iterator[Entry]:
