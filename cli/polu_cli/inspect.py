@@ -30,7 +30,6 @@ def command(source: Path, as_json: bool, **hints: Any) -> None:
         "input": found.input,
         "classes": ", ".join(classes[:20])
         + (f" and {len(classes) - 20} more" if classes[20:] else ""),
-        "parameters": found.parameters and f"{found.parameters:,}",
     } | {name: megabytes(size) for name, size in found.sizes.items()}
     for name, value in facts.items():
         if value:

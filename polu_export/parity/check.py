@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from polu_export.data import open_dataset
+from polu_export.errors import PoluError
 from polu_export.package.manifest import INT8, PLAIN
 from polu_export.package.read import Package, open_package
 from polu_export.package.results import Report

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import polu_export
 from benchmarks.faults import (
@@ -140,3 +141,9 @@ def test_a_provider_never_falls_back_to_the_cpu(refused, package):
     refused("not installed", "check", package, "--provider", "nonesuch")
     # The CPU build of onnxruntime lists this provider, which runs none of our operators.
     refused("zure", "check", package, "--provider", "azure", "--file", "fast")
+
+
+def test_a_torch_file_is_never_its_own_reference(refused, data, tmp_path):
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 3))
+    polu_export.export(network, torch.zeros(1, 3, 4, 4), tmp_path / "p", torchscript=True)
+    refused("pass --against", "check", tmp_path / "p", "--data", data)
