@@ -21,6 +21,7 @@ def read_class_names(value: str) -> tuple[str, ...]:
             text = path.read_text("utf-8-sig")
             is_json = path.suffix.lower() == ".json"
             names = json.loads(text) if is_json else [n for n in text.splitlines() if n.strip()]
-    if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
+    listed = isinstance(names, list) and names
+    if not listed or not all(isinstance(name, str) and name.strip() for name in names):
         raise PoluError(f"--classes {value} must give a list of names, none of them empty")
     return tuple(name.strip() for name in names)
