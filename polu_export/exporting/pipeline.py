@@ -149,7 +149,7 @@ def _save_float(source: Source, traced: Traced, path: Path) -> None:
         if path.suffix == ".onnx":
             model = traced.canonical.model
             _save_onnx(make_fast(model) if path.name == names.FAST else model, path)
-        elif path.name == names.PT2 and traced.program:
+        elif path.name == names.PT2 and traced.program and not source.batch:
             save_pt2(traced.program, path)
         elif path.name == names.TORCHSCRIPT and isinstance(source.network, nn.Module):
             save_torchscript(source.network, example_for(source), path)

@@ -35,10 +35,11 @@ def contract_of(source: Source, run: Runner) -> Contract:
     assert source.shape
     x = synthetic_inputs(source.shape)[:2]
     with quiet(), blame(f"the network does not run on an input of {list(source.shape)}"):
-        logits, again = run(x), run(x)
+        # Dropout, or a batch norm in training mode, answers the first input differently each time.
+        logits, again = run(x), run(x[[0, 0]])
     if logits.ndim != 2 or len(logits) != len(x):
         raise PoluError(f"the network gives {list(logits.shape)}, but logits are [batch, classes]")
-    if not np.allclose(logits, again, rtol=1e-4, atol=1e-5, equal_nan=True):
+    if not np.allclose(logits[0], again[0], rtol=1e-4, atol=1e-5, equal_nan=True):
         raise PoluError("the network gives different answers to one input: save it after .eval()")
     return Contract(
         shape=source.shape,

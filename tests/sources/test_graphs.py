@@ -116,6 +116,12 @@ def test_a_clamp_between_a_float_and_an_integer(tmp_path):
     assert polu_export.export(Own(top=1), X, tmp_path / "out").variant == "signed"
 
 
+def test_a_program_saved_in_training_mode_is_named_as_such(tmp_path):
+    torch.export.save(torch.export.export(Own().train(), (X,)), tmp_path / "m.pt2")
+    with pytest.raises(PoluError, match=r"after \.eval"):
+        polu_export.export(tmp_path / "m.pt2", out_dir=tmp_path / "out")
+
+
 def test_a_near_miss_is_reported(tmp_path):
     class Softened(WherePoLU):
         def forward(self, x):
