@@ -70,12 +70,7 @@ class _Builder:
             self._linear(node, x, y)
         elif x and activation_of(node) and self._wants_table(x, y):
             self._activation(node, x, y)
-        elif (
-            x
-            and node.op_type == "MaxPool"
-            and x in self.replaced & self.coded.keys()
-            and len(node.outputs) == 1
-        ):
+        elif x and node.op_type == "MaxPool" and self._comes_as_codes(x) and len(node.outputs) == 1:
             pooled = self.op.MaxPool(self.coded[x].codes, **node.attributes)
             self._replace(y, _Coded(pooled, self.coded[x].coding))
         else:
@@ -96,6 +91,10 @@ class _Builder:
     def _is_int8(self, node: ir.Node) -> bool:
         return node.outputs[0].name in self.layers
 
+    def _comes_as_codes(self, value: ir.Value) -> bool:
+        """A table of floats also replaces its value, but leaves no codes."""
+        return value in self.replaced and value in self.coded
+
     def _feeds_int8(self, value: ir.Value) -> bool:
         return any(
             self._is_int8(node) or (node.op_type == "MaxPool" and self._feeds_int8(node.outputs[0]))
@@ -106,7 +105,7 @@ class _Builder:
         """After an int8 layer; or after a sum, where quantising is cheaper than a float PoLU."""
         source = x.producer()
         after_sum = source is not None and source.op_type == "Add" and self._feeds_int8(y)
-        return not y.is_graph_output() and (x in self.replaced or after_sum)
+        return not y.is_graph_output() and (self._comes_as_codes(x) or after_sum)
 
     def _remember(self, value: ir.Value, coded: _Coded) -> None:
         coded.codes.name = f"{value.name}@int8"

@@ -89,6 +89,12 @@ def test_other_networks(build, data, images, tmp_path):
     assert polu_export.check(tmp_path / "p", data=data).passed
 
 
+def test_two_activations_in_a_row():
+    body = "c = Conv(x, w) e = Elu(c) r = LeakyRelu(e) y = Flatten(r)"
+    model, x = canonical(body, (3, 4, 4), w=normal(4, 3, 1, 1)).model, normal(8, 3, 4, 4, seed=1)
+    np.testing.assert_allclose(run(build_int8(*prepare(model, [x])), x), run(model, x), atol=0.15)
+
+
 def lopsided(spoiled):
     """A layer whose one huge, unused channel leaves no codes for the others."""
     layers = [layer for _ in range(4) for layer in (nn.Conv2d(3, 3, 1), nn.LeakyReLU(0.9))]
