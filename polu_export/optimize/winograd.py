@@ -22,6 +22,7 @@ from polu_export.optimize.matching import (
     unless,
     weights_of,
 )
+from polu_export.optimize.tiling import crop, tiled
 
 # Points of evaluation for each tile size, beside infinity, chosen to keep the error small.
 _POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -0.5), 8: (0, 1, -1, 2, -2, 0.5, -0.5)}
@@ -39,15 +40,6 @@ def _transforms(step: int, taps: int) -> tuple[Array, Array, Array]:
         return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
     return evaluate(step).T, evaluate(taps), np.linalg.inv(evaluate(tile)).T
-
-
-def _tiling(transform: Array, step: int, tiles: int, pad: int, size: int) -> Array:
-    """One matrix that pads an axis, cuts it into overlapping tiles and transforms each."""
-    tile = len(transform)
-    matrix = np.zeros((tile, tiles, tiles * step + tile + pad + size))
-    for i in range(tiles):
-        matrix[:, i, i * step : i * step + tile] = transform
-    return matrix[:, :, pad : pad + size].reshape(tile * tiles, size)
 
 
 def _best_step(x: ir.Value, conv: ir.Value) -> int | None:
@@ -87,9 +79,9 @@ def _winograd(op: Any, x: ir.Value, conv: ir.Value) -> Any:
     tile, down, across = len(b), ceil(out_height / step), ceil(out_width / step)
 
     y = reshape(op, channels_last(op, x), -1, height, width * inputs)
-    y = op.MatMul(literal(op, _tiling(b, step, down, top, height)), y)
+    y = op.MatMul(literal(op, tiled(b, step, down, top, height).reshape(-1, height)), y)
     y = reshape(op, y, -1, width, inputs)
-    y = op.MatMul(literal(op, _tiling(b, step, across, left, width)), y)
+    y = op.MatMul(literal(op, tiled(b, step, across, left, width).reshape(-1, width)), y)
     y = reshape(op, y, -1, tile, down, tile, across * inputs)
     y = reshape(op, op.Transpose(y, perm=(1, 3, 0, 2, 4)), tile**2, -1, inputs)
 
@@ -98,10 +90,7 @@ def _winograd(op: Any, x: ir.Value, conv: ir.Value) -> Any:
 
     y = op.MatMul(literal(op, np.kron(a, a)), reshape(op, y, tile**2, -1))
     y = op.Transpose(reshape(op, y, step, step, -1, across, outputs), perm=(2, 0, 3, 1, 4))
-    y = reshape(op, y, -1, down * step, across * step, outputs)
-    if (down * step, across * step) != (out_height, out_width):
-        bounds = ([0, 0], [out_height, out_width], [1, 2])
-        y = op.Slice(y, *(literal(op, values, np.int64) for values in bounds))
+    y = crop(op, y, (down * step, across * step), conv)
     return in_place_of(op, conv, op.Add(y, literal(op, bias)))
 
 

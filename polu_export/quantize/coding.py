@@ -1,10 +1,13 @@
 """How real numbers become 8-bit codes, and how kernels are rounded."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from polu_export.arrays import Array
+from polu_export.graph.tools import literal
 from polu_export.quantize.calibrate import Range
 
 # x86 without VNNI adds two byte products in 16 bits, and saturates. 2 * 255 * 64 just fits.
@@ -36,6 +39,15 @@ class Coding:
         scale = span.astype(np.float64) / 254
         return cls(scale, np.ceil(-seen.low / scale) - 0.5)
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether ONNX's scale and zero point can say it."""
+        return len(self.scale) == 1 and float(self.offset[0]).is_integer()
+
+    def literals(self, op: Any) -> tuple[Any, Any]:
+        """The scale and the zero point of a uniform coding."""
+        return literal(op, self.scale[0]), literal(op, self.offset[0], np.uint8)
+
     def levels(self) -> Array:
         """What each code stands for, as [256, channels]."""
         return (np.arange(256)[:, None] - self.offset) * self.scale
@@ -43,6 +55,12 @@ class Coding:
     def encode(self, values: Array) -> Array:
         codes: Array = np.rint(values / self.scale + self.offset).clip(0, 255).astype(np.uint8)
         return codes
+
+
+@dataclass(frozen=True)
+class Coded:
+    codes: ir.Value
+    coding: Coding
 
 
 def round_kernel(kernel: Array, least_step: Array, coverage: Array) -> tuple[Array, Array]:

@@ -15,8 +15,8 @@ from polu_export.graph.tools import serialize
 from polu_export.optimize import SHARED, make_fast, rewrite
 from polu_export.package.manifest import Contract, Int8Result
 from polu_export.progress import progress
-from polu_export.quantize.build import build_int8, values_to_calibrate
-from polu_export.quantize.calibrate import Range, calibrate
+from polu_export.quantize.build import build_int8, measure_ranges
+from polu_export.quantize.calibrate import Range
 from polu_export.quantize.operators import linear_weights
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.evaluate import run_dataset, top_classes
@@ -60,7 +60,7 @@ def prepare(
     if not layers:
         raise PoluError("the network has no convolution or hidden dense layer to quantise")
     with progress("Calibrating"), blame("cannot calibrate"):
-        return model, calibrate(model, values_to_calibrate(model), batches), layers
+        return model, measure_ranges(model, batches), layers
 
 
 def quantize_within(
