@@ -85,10 +85,13 @@ def _winograd(op: Any, x: ir.Value, conv: ir.Value) -> Any:
     y = reshape(op, y, -1, tile, down, tile, across * inputs)
     y = reshape(op, op.Transpose(y, perm=(1, 3, 0, 2, 4)), tile**2, -1, inputs)
 
-    spectrum = np.kron(g, g) @ kernel.transpose(2, 3, 1, 0).reshape(-1, inputs * outputs)
-    y = op.MatMul(y, literal(op, spectrum.reshape(tile**2, inputs, outputs)))
+    # onnxruntime copies the right factor before it multiplies, and reads the left one in place.
+    spectrum = np.kron(g, g) @ kernel.transpose(2, 3, 0, 1).reshape(-1, outputs * inputs)
+    spectrum = literal(op, spectrum.reshape(tile**2, outputs, inputs))
+    y = op.MatMul(spectrum, op.Transpose(y, perm=(0, 2, 1)))
 
     y = op.MatMul(literal(op, np.kron(a, a)), reshape(op, y, tile**2, -1))
+    y = op.Transpose(reshape(op, y, step**2, outputs, -1), perm=(0, 2, 1))
     y = op.Transpose(reshape(op, y, step, step, -1, across, outputs), perm=(2, 0, 3, 1, 4))
     y = crop(op, y, (down * step, across * step), conv)
     return in_place_of(op, conv, op.Add(y, literal(op, bias)))
