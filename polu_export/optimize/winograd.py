@@ -30,6 +30,7 @@ _POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -0.5), 8: (0, 1, -1, 2, -2, 0.5, -0.5
 _MIN_TILES = 16
 _MIN_CHANNELS = 32
 _MAX_COST = 0.6  # of the direct convolution's multiplications
+_MIN_SAVING = 5e6  # The transforms' small steps do not share out among threads.
 
 
 def _transforms(step: int, taps: int) -> tuple[Array, Array, Array]:
@@ -52,7 +53,7 @@ def _best_step(x: ir.Value, conv: ir.Value) -> int | None:
         forward = tile * down * width * inputs * (height + tile * across)
         cost = forward + tile**2 * down * across * outputs * (inputs + step**2)
         direct = taps**2 * out_height * out_width * inputs * outputs
-        if down * across >= _MIN_TILES and cost <= _MAX_COST * direct:
+        if down * across >= _MIN_TILES and cost <= min(_MAX_COST * direct, direct - _MIN_SAVING):
             return step
     return None
 

@@ -168,14 +168,18 @@ class _Builder:
             self._replace(y, Coded(self._look_up(coding.encode(table), source, shape), coding))
         else:
             self.replaced.add(y)
-            self._twin(y, self._look_up(table.astype(np.float32), source, shape))
+            self._twin(y, self._look_up(table, source, shape))
 
     def _look_up(self, table: Array, source: Coded, shape: tuple[int, ...]) -> Any:
         """onnxruntime runs int8 convolutions channels last, so these transposes cancel at load."""
         op, rank = self.op, len(shape) + 1
         last = op.Transpose(source.codes, perm=(0, *range(2, rank), 1))
         rows = op.Cast(reshape(op, last, -1, shape[0]), to=ir.DataType.INT32)
-        found = op.GatherElements(literal(op, table, table.dtype.type), rows, axis=0)
+        if table.dtype == np.uint8:  # It gathers 16-bit entries faster, even with the cast back.
+            found = op.GatherElements(literal(op, table, np.uint16), rows, axis=0)
+            found = op.Cast(found, to=ir.DataType.UINT8)
+        else:
+            found = op.GatherElements(literal(op, table), rows, axis=0)
         found = reshape(op, found, -1, *shape[1:], shape[0])
         return op.Transpose(found, perm=(0, rank - 1, *range(1, rank - 1)))
 

@@ -120,9 +120,15 @@ class Fourier:
         )
 
         products = reshape(op, op.Transpose(products, perm=TO_CHANNELS_LAST), -1, terms, outputs)
-        products = op.DequantizeLinear(products, *_SIGNED.literals(op))
-        rows = op.MatMul(literal(op, self.inverse * sizes.T), products)
-        rows = op.QuantizeLinear(rows, *_SIGNED.literals(op))
+        inverse = self.inverse * sizes.T
+        rounding = Coding(np.abs(inverse).max(keepdims=True)[0] / 127, _SIGNED.offset)
+        rows = op.QLinearMatMul(
+            literal(op, rounding.encode(inverse), np.uint8),
+            *rounding.literals(op),
+            products,
+            *_SIGNED.literals(op),
+            *_SIGNED.literals(op),
+        )
         rows = crop(op, rows, (height, len(self.forward) * len(self.inverse)), y)
         codes: ir.Value = op.Transpose(rows, perm=TO_CHANNELS_FIRST)
         return codes
