@@ -108,8 +108,9 @@ def wrong_int8_table(graph: ir.Graph, random: np.random.Generator) -> str:
     column = random.integers(table.shape[1])
     table[:, column] = np.roll(table[:, column], 3)
     _set_input(node, 0, table)
-    reshape = node.successors()[0]
-    return reshape.successors()[0].outputs[0].name.removesuffix("@int8")
+    while node.op_type != "Transpose":
+        node = node.successors()[0]
+    return node.outputs[0].name.removesuffix("@int8")
 
 
 FLOAT_FAULTS: list[Fault] = [

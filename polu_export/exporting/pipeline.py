@@ -94,7 +94,9 @@ def export(
 
 def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -> Manifest:
     int8_data = divide_data(options.data, options.max_drop) if options.int8 else None
-    dataset = None if options.data is None else open_dataset(options.data, "test", or_other=True)
+    dataset = int8_data.held_out if int8_data else None
+    if dataset is None and options.data is not None:
+        dataset = open_dataset(options.data, "test", or_other=True)
     source = open_source(model, hints)
     with staged(out_dir) as folder:
         with progress("Exporting"):

@@ -23,6 +23,13 @@ tidy = ir.passes.Sequential(
 )
 
 
+class Operators(ir.tape.Tape):
+    """Records nodes as `op.Name(inputs, attribute=value)`, as the rewrite rules spell them."""
+
+    def __getattr__(self, op_type: str) -> Any:
+        return lambda *inputs, **attributes: self.op(op_type, inputs, attributes)
+
+
 def constant(value: ir.Value | None) -> Array | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()

@@ -5,7 +5,7 @@ quantisation are one look-up in a [256, channels] table. Values are converted on
 cannot take codes gets floats, so any graph works.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -13,39 +13,18 @@ import msgspec
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.arrays import Array, Floats, per_channel
+from polu_export.arrays import Array, per_channel
 from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_layers
-from polu_export.graph.tools import item_shape, literal, reshape, tidy
+from polu_export.graph.tools import Operators, item_shape, literal, reshape, tidy
 from polu_export.optimize import lowering, rewrite
-from polu_export.quantize.calibrate import Range, calibrate
-from polu_export.quantize.coding import Coded, Coding
+from polu_export.quantize.coding import Coded, Coding, Range
 from polu_export.quantize.convolution import Convolution
 from polu_export.quantize.fourier import Fourier
 from polu_export.quantize.operators import activation_of, linear_weights, tap_coverage
 
 
-class _Operators(ir.tape.Tape):
-    """Records nodes as `op.Name(inputs, attribute=value)`, as the rewrite rules spell them."""
-
-    def __getattr__(self, op_type: str) -> Any:
-        return lambda *inputs, **attributes: self.op(op_type, inputs, attributes)
-
-
-def measure_ranges(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Range]:
-    """The range of every value that `build_int8` may code."""
-    model, probes = model.clone(), _Operators()
-    for node in model.graph:
-        if fourier := Fourier.of(node):
-            fourier.probe(probes)
-    nodes = [node for node in model.graph if linear_weights(node) or activation_of(node)]
-    nodes += [node for node in probes.nodes if node.op_type == "Conv"]
-    model.graph.extend(probes.nodes)
-    names = {str(v.name) for node in nodes for v in (node.inputs[0], node.outputs[0]) if v}
-    return calibrate(model, names, batches)
-
-
 def build_int8(
-    model: ir.Model, ranges: dict[str, Range], layers: Collection[str], fourier: bool = True
+    model: ir.Model, ranges: dict[str, Range], layers: Collection[str], *, fourier: bool = True
 ) -> ir.Model:
     """A copy of `model` with the linear layers named in `layers` in int8.
 
@@ -72,7 +51,7 @@ class _Builder:
         self.exact: set[str] = set()
 
     def convert(self, node: ir.Node) -> None:
-        self.op = _Operators()
+        self.op = Operators()
         x, y = node.inputs[0], node.outputs[0]
         if x and self._is_int8(node):
             self._linear(node, x, y)

@@ -1,27 +1,28 @@
-"""The range and the mean of each channel of each value, on real images."""
+"""The range and the mean of each channel of each value that may be coded, on real images."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.arrays import INPUT, Array, Floats, other_axes
-from polu_export.graph.tools import serialize
+from polu_export.arrays import INPUT, Floats, other_axes
+from polu_export.graph.tools import Operators, serialize
+from polu_export.quantize.coding import Range
+from polu_export.quantize.fourier import Fourier
+from polu_export.quantize.operators import activation_of, linear_weights
 from polu_export.runtime.session import open_session
 
 
-@dataclass(frozen=True)
-class Range:
-    low: Array
-    high: Array
-    mean: Array
-
-
-def calibrate(model: ir.Model, names: set[str], batches: Iterable[Floats]) -> dict[str, Range]:
+def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Range]:
     """Keeps three numbers per channel, so memory does not grow with the images."""
     model = model.clone()
-    outputs = [value for node in model.graph for value in node.outputs if value.name in names]
+    nodes = [node for node in model.graph if linear_weights(node) or activation_of(node)]
+    ends = {value for node in nodes for value in (node.inputs[0], node.outputs[0])}
+    outputs = [value for node in model.graph for value in node.outputs if value in ends]
+    probes = Operators()
+    for fourier in filter(None, map(Fourier.of, nodes)):
+        outputs += fourier.probe(probes)
+    model.graph.extend(probes.nodes)
     model.graph.outputs[:] = outputs
     session = open_session(serialize(model))
     order = [INPUT, *(str(value.name) for value in outputs)]

@@ -5,7 +5,8 @@ ones: x w = 4/3 sum over u in 1, exp(i pi/3), exp(2 i pi/3) of Re(x/u) Re(w/u) u
 of 5 taps that makes 26 multiplications in place of 80. Winograd's transforms would save more, but
 they multiply rounding errors, which 8 bits cannot afford. These multiply them by sqrt(4/3).
 
-Each real product is one group of a convolution down the columns. The transforms stay in float.
+Each real product is one group of a convolution down the columns. The forward transform takes
+floats, so the input is still rounded only once.
 """
 
 from dataclasses import dataclass
@@ -26,16 +27,17 @@ from polu_export.graph.tools import (
 )
 from polu_export.optimize.matching import not_plain_conv, weights_of
 from polu_export.optimize.tiling import crop, tiled
-from polu_export.quantize.calibrate import Range
-from polu_export.quantize.coding import Coded, Coding
+from polu_export.quantize.coding import Coded, Coding, Range
 from polu_export.quantize.convolution import Convolution
 from polu_export.quantize.operators import tap_coverage
 
-SPECTRUM, PRODUCTS = "@spectrum", "@products"
+_SPECTRUM, _PRODUCTS = "@spectrum", "@products"
 _MAX_STEP = 16  # Longer tiles save little more, and the kernel grows with them.
 _MIN_ROWS = 8  # With fewer, reading the larger kernel costs more than the multiplications save.
 _FLOAT_COST = 4  # int8 multiplications that a CPU with VNNI does in the time of a float one
 _MAX_COST = 0.5  # of the direct convolution's
+# Of the strongest term's. Photographs have weak high frequencies; sharper images must not clip.
+_LEAST_RANGE = 0.25
 _SIGNED = Coding(np.ones(1), np.array([128.0]))
 
 
@@ -85,53 +87,56 @@ class Fourier:
             return None
         return cls(node, a, g, tiled(b, step, tiles, left, width).swapaxes(0, 1))
 
-    def probe(self, op: Any) -> None:
+    def probe(self, op: Any) -> tuple[ir.Value, ir.Value]:
         """Compute in float the two values that need ranges of their own."""
         x, y = self.conv.inputs[0], self.conv.outputs[0]
         spectrum = self._by_term(op, self._spectrum(op, x, self.forward))
         products = op.Conv(spectrum, literal(op, self._kernel(self.spread)), **self._attributes)
-        spectrum.name, products.name = f"{y.name}{SPECTRUM}", f"{y.name}{PRODUCTS}"
+        spectrum.name, products.name = f"{y.name}{_SPECTRUM}", f"{y.name}{_PRODUCTS}"
+        return spectrum, products
 
     def to_codes(self, op: Any, x: ir.Value, ranges: dict[str, Range], coding: Coding) -> ir.Value:
         """From the float input to the result in `coding`. Each term gets its own scale."""
         y, terms = self.conv.outputs[0], len(self.spread)
-        outputs, height, width = item_shape(y) or ()
         kernel, bias = weights_of(y)
-        seen, made = (ranges[f"{y.name}{suffix}"] for suffix in (SPECTRUM, PRODUCTS))
+        seen, made = (ranges[f"{y.name}{suffix}"] for suffix in (_SPECTRUM, _PRODUCTS))
+        inputs, products = (np.reshape([r.low, r.high], (2, terms, -1)) for r in (seen, made))
+        scale = np.broadcast_to(coding.scale, len(kernel))
 
-        steps = _steps(np.reshape([seen.low, seen.high], (2, terms, -1)))
+        # The first term adds the same to every output, so it can carry the bias and the offset,
+        # less one zero point that centres it.
+        share, start = self.inverse[0, 0], bias / scale + coding.offset
+        level = start + share * products[:, 0] / scale
+        zero = np.rint((level.min() + level.max()) / 2).clip(0, 255)
+        shift = np.zeros((terms, len(kernel)))
+        shift[0] = (start - zero) * scale / share
+        steps, sizes = _steps(inputs), _steps((products + shift) / scale)
+
         spectrum = self._spectrum(op, x, self.forward / steps)
         spectrum = self._by_term(op, op.QuantizeLinear(spectrum, *_SIGNED.literals(op)))
-
-        # The first term adds the same to every output, so it can carry the bias and the offset.
-        shift = np.zeros((terms, outputs))
-        shift[0] = (bias + (coding.offset - _SIGNED.offset) * coding.scale) / self.inverse[0, 0]
-        sizes = _steps((np.reshape([made.low, made.high], (2, terms, -1)) + shift) / coding.scale)
-        products = Convolution(
+        codes = Convolution(
             self._kernel(self.spread * steps),
             shift.ravel(),
             (seen.mean.reshape(terms, -1) / steps).ravel(),
             tap_coverage(self.conv, kernel).max(axis=1, keepdims=True),
             self._attributes,
-        ).on_codes(
-            op,
-            Coded(spectrum, _SIGNED),
-            Coding((sizes * np.broadcast_to(coding.scale, outputs)).ravel(), _SIGNED.offset),
-        )
+        ).on_codes(op, Coded(spectrum, _SIGNED), Coding((sizes * scale).ravel(), _SIGNED.offset))
+        return self._image(op, codes, self.inverse * sizes.T, Coding(np.ones(1), np.array([zero])))
 
-        products = reshape(op, op.Transpose(products, perm=TO_CHANNELS_LAST), -1, terms, outputs)
-        inverse = self.inverse * sizes.T
-        rounding = Coding(np.abs(inverse).max(keepdims=True)[0] / 127, _SIGNED.offset)
+    def _image(self, op: Any, products: ir.Value, inverse: Array, coding: Coding) -> ir.Value:
+        y, (step, terms) = self.conv.outputs[0], inverse.shape
+        outputs, height, _ = item_shape(y) or ()
+        rounding = Coding(np.array([np.abs(inverse).max() / 127]), _SIGNED.offset)
         rows = op.QLinearMatMul(
             literal(op, rounding.encode(inverse), np.uint8),
             *rounding.literals(op),
-            products,
+            reshape(op, op.Transpose(products, perm=TO_CHANNELS_LAST), -1, terms, outputs),
             *_SIGNED.literals(op),
-            *_SIGNED.literals(op),
+            *coding.literals(op),
         )
-        rows = crop(op, rows, (height, len(self.forward) * len(self.inverse)), y)
-        codes: ir.Value = op.Transpose(rows, perm=TO_CHANNELS_FIRST)
-        return codes
+        rows = crop(op, rows, (height, len(self.forward) * step), y)
+        image: ir.Value = op.Transpose(rows, perm=TO_CHANNELS_FIRST)
+        return image
 
     def _spectrum(self, op: Any, x: ir.Value | None, forward: Array) -> Any:
         inputs, _, width = item_shape(self.conv.inputs[0]) or ()
@@ -159,5 +164,5 @@ class Fourier:
 def _steps(extremes: Array) -> Array:
     """From [low and high, terms, channels], the step of each term's signed codes, as a column."""
     largest = np.abs(extremes).max(axis=(0, 2))
-    steps: Array = np.maximum(largest, 1e-3 * largest.max() + 1e-12)[:, None] / 127
+    steps: Array = np.maximum(largest, _LEAST_RANGE * largest.max() + 1e-12)[:, None] / 127
     return steps

@@ -15,8 +15,10 @@ from polu_export.graph.tools import serialize
 from polu_export.optimize import SHARED, make_fast, rewrite
 from polu_export.package.manifest import Contract, Int8Result
 from polu_export.progress import progress
-from polu_export.quantize.build import build_int8, measure_ranges
-from polu_export.quantize.calibrate import Range
+from polu_export.quantize.build import build_int8
+from polu_export.quantize.calibrate import calibrate
+from polu_export.quantize.coding import Range
+from polu_export.quantize.fourier import Fourier
 from polu_export.quantize.operators import linear_weights
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.evaluate import run_dataset, top_classes
@@ -60,13 +62,16 @@ def prepare(
     if not layers:
         raise PoluError("the network has no convolution or hidden dense layer to quantise")
     with progress("Calibrating"), blame("cannot calibrate"):
-        return model, measure_ranges(model, batches), layers
+        return model, calibrate(model, batches), layers
 
 
 def quantize_within(
     model: ir.Model, data: Int8Data, contract: Contract
 ) -> tuple[ir.Model, Int8Result]:
-    """Quantise everything; past the budget, keep up to half of the layers in float."""
+    """Quantise everything in its fastest form.
+
+    Past the budget, make every convolution direct, then keep up to half of the layers in float.
+    """
     held_out, labels = data.held_out, None
     if held_out.labels is not None:
         labels = held_out.labels_for(contract.classes, contract.class_count)
@@ -81,12 +86,17 @@ def quantize_within(
     prepared, ranges, layers = prepare(model, contract.batches(data.calibration, batch))
     expected = answers(make_fast(model), "Running the float model")
     half = len(layers) // 2
+    attempts = [
+        (kept, False) for kept in sorted({0, half, *(2**i for i in range(half.bit_length()))})
+    ]
+    if any(map(Fourier.of, prepared.graph)):
+        attempts.insert(0, (0, True))
     results = []
-    for kept in sorted({0, half, *(2**i for i in range(half.bit_length()))}):
+    for kept, fourier in attempts:
         if kept == 1:
             layers = _by_sensitivity(prepared, ranges, layers, data.calibration, contract)
         with blame("cannot quantise the network"):
-            candidate = build_int8(prepared, ranges, layers[kept:])
+            candidate = build_int8(prepared, ranges, layers[kept:], fourier=fourier)
         actual = answers(candidate, "Running the int8 model")
         agreement = float(100 * np.mean(actual == expected))
         result = Int8Result(
@@ -114,7 +124,7 @@ def _by_sensitivity(
     images = data.sample(_SENSITIVITY_IMAGES)
 
     def logits(chosen: list[str]) -> Array:
-        engine = Engine(serialize(build_int8(model, ranges, chosen)))
+        engine = Engine(serialize(build_int8(model, ranges, chosen, fourier=False)))
         return run_dataset(engine, images, contract, "Ranking layers")
 
     expected = logits([])

@@ -74,6 +74,7 @@ def test_pointwise_convolutions(attributes, inputs, fires):
         (5, (17, 22), "pads=[0,1,2,3]", True),
         (5, (8, 9), "pads=[2,2,2,2]", True),
         (3, (15, 18), "pads=[1,1,1,1]", True),
+        (3, (8, 8), "pads=[1,1,1,1]", False),
         (3, (4, 4), "pads=[1,1,1,1]", False),
         (5, (40, 40), "strides=[2,2]", False),
         (5, (30, 30), "dilations=[2,2]", False),
@@ -84,6 +85,13 @@ def test_winograd(taps, size, attributes, fires):
     weights = {"w": normal(64, 96, taps, taps), "b": normal(64)}
     after = rewritten(winograd.rules, f"y = Conv<{attributes}>(x, w, b)", (96, *size), **weights)
     assert ("Conv" not in op_types(after)) == fires
+
+
+@pytest.mark.parametrize(("exponent", "shape"), [(A, (5, 4)), (A[:1], (1,))])
+def test_channels_last_exponents_span_a_row(exponent, shape):
+    body = f"c = Conv(x, w) y = {POLU}(c, a)"
+    after = rewritten(None, body, (4, 3, 5), w=normal(4, 4, 1, 1), a=exponent)
+    assert next(node for node in after.graph if node.op_type == "Mul").inputs[1].shape == shape
 
 
 def test_a_residual_chain_stays_channels_last():

@@ -13,10 +13,9 @@ from torch import nn
 import polu_export
 from benchmarks.networks import randomize, resnet18
 from polu_export import MismatchError, PoLU, PoluError, Predictor
-from polu_export.quantize import coding
+from polu_export.quantize import coding, fourier
 from polu_export.quantize.build import build_int8
-from polu_export.quantize.calibrate import Range
-from polu_export.quantize.coding import Coding, round_kernel
+from polu_export.quantize.coding import Coding, Range, round_kernel
 from polu_export.quantize.search import divide_data, prepare
 from tests.helpers import canonical, normal, run, write_folder
 
@@ -159,13 +158,18 @@ def test_it_is_right_without_vnni(package, tmp_path, monkeypatch):
     x[0] = 1
     np.save(tmp_path / "x.npy", x)
     paths = [shutil.copy(package / "model.int8.onnx", tmp_path / "package.onnx")]
+    with monkeypatch.context() as patch:
+        patch.setattr(fourier, "_MAX_COST", np.inf)
+        paths.append(tmp_path / "fourier.onnx")
+        ir.save(build_int8(*prepare(model, [x])), paths[-1])
     for largest in (coding.MAX_WEIGHT, 127):
         monkeypatch.setattr(coding, "MAX_WEIGHT", largest)
         paths.append(tmp_path / f"{largest}.onnx")
         ir.save(build_int8(*prepare(model, [x])), paths[-1])
     command = [qemu, "-cpu", "Haswell", sys.executable, "-c", REPLAY, tmp_path / "x.npy", *paths]
     subprocess.run(command, check=True, capture_output=True)
-    packaged, ours, full_range = (np.load(f"{path}.npy") for path in paths)
+    packaged, by_fourier, ours, full_range = (np.load(f"{path}.npy") for path in paths)
     np.testing.assert_allclose(packaged, Predictor(package, "int8").logits(x), atol=5e-3)
     np.testing.assert_allclose(ours, run(model, x), atol=0.1)
+    np.testing.assert_allclose(by_fourier, run(model, x), atol=0.1)
     assert np.abs(full_range - run(model, x)).max() > 5  # So this processor does saturate.
