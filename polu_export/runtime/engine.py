@@ -10,7 +10,7 @@ from polu_export.arrays import Floats, Runner
 from polu_export.errors import PoluError
 from polu_export.runtime.session import CPU, Level, bare_runner, find_provider, usable_cores
 
-_CHUNK_VALUES = 2 * 3 * 32 * 32  # Few enough that a chunk's activations stay in cache.
+_CHUNK_VALUES = 2 * 3 * 32 * 32  # Few enough that a chunk's float activations stay in cache.
 _DEVICE_CHUNK = 64
 
 
@@ -28,6 +28,9 @@ class Engine:
             raise PoluError(f"threads must be at least 1, not {threads}")
         self._model, self._provider, self._level = model, find_provider(provider), level
         self._threads = (threads or usable_cores()) if self._provider == CPU else 1
+        # Four times as many fit as bytes. A false match costs a little speed, and nothing else.
+        in_bytes = self._provider == CPU and b"QLinearConv" in model
+        self._chunk_values = _CHUNK_VALUES * (4 if in_bytes else 1)
         self._sessions: dict[int, Runner] = {}
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(self._threads)
@@ -35,7 +38,7 @@ class Engine:
     def __call__(self, batch: Floats) -> Floats:
         if len(batch) == 1:
             return self._run(batch, self._threads)
-        size = max(1, _CHUNK_VALUES // math.prod(batch.shape[1:]))
+        size = max(1, self._chunk_values // math.prod(batch.shape[1:]))
         if self._provider != CPU:
             size *= _DEVICE_CHUNK
         size = min(size, math.ceil(len(batch) / self._threads))
