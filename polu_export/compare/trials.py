@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 import torch
 
+from polu_export.compare.claim import claim
 from polu_export.compare.experiments import COLUMNS, EXPERIMENTS, NETWORKS, Outcome, Trial
 from polu_export.compare.report import write_report
 from polu_export.data import locate, open_dataset
-from polu_export.errors import PoluError, blame
+from polu_export.errors import PoluError
 from polu_export.files import write_text
 from polu_export.model.nin import NIN
 from polu_export.package.manifest import Contract
@@ -30,7 +31,7 @@ from polu_export.training.run import BEST, SETTINGS, create_run, read_settings
 from polu_export.training.start import plan
 from polu_ops.module import PoLU
 
-_SETUP, _OUTCOME = "comparison.json", "outcome.json"
+_OUTCOME = "outcome.json"
 
 
 def compare(
@@ -47,11 +48,12 @@ def compare(
     cells = dict.fromkeys(cell for name in experiments for cell in EXPERIMENTS[name])
     trials = [Trial(network, column, seed) for seed in range(seeds) for network, column in cells]
     pending = [trial for trial in trials if not (folder / trial.name / _OUTCOME).exists()]
-    for name in {COLUMNS[trial.column][0] for trial in pending}:
+    needed = {COLUMNS[trial.column][0] for trial in pending}
+    for name in needed:
         if open_dataset(data[name], "test").split is None:
             raise PoluError(f"{data[name]} has no test split to compare on")
         plan(data[name], **options)
-    _claim(folder, options)
+    claim(folder, options, {name: data[name] for name in needed})
     located = {name: locate(source) for name, source in data.items()}
     others = set(multiprocessing.active_children())
     # A fresh process for each trial frees its compiled code and its device memory.
@@ -73,18 +75,6 @@ def compare(
         outcomes = [msgspec.json.decode(file.read_bytes(), type=Outcome) for file in files]
         tables = write_report(folder, outcomes, options)
     return tables
-
-
-def _claim(folder: Path, options: dict[str, Any]) -> None:
-    """One folder holds one setting, so that its tables never mix two."""
-    setup = folder / _SETUP
-    with blame(f"cannot use {folder}"):
-        if setup.exists():
-            if (began := msgspec.json.decode(setup.read_bytes())) != options:
-                raise PoluError(f"{folder} began with {began}: pass the same flags, or another -o")
-        elif folder.exists() and any(folder.iterdir()):
-            raise PoluError(f"{folder} is not empty and holds no comparison: pass another -o")
-    write_text(setup, msgspec.json.encode(options).decode())
 
 
 def _run_trial(

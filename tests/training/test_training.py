@@ -1,5 +1,6 @@
 import csv
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from polu_export.training import loop
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.start import plan
 from polu_export.training.step import Objective, Stepper, augment
+from tests.helpers import write_folder
 
 SMALL = {"width": 0.05, "batch_size": 16, "epochs": 3, "device": "cpu"}
 FLAGS = ["--width", "0.05", "--batch-size", "16", "--device", "cpu"]
@@ -207,3 +209,8 @@ def test_compare_writes_tables_and_resumes(cli, refused, data, tmp_path):
     assert "*7.84*" in tables
     assert len(list(tmp_path.glob("*.png"))) == 3
     refused("same flags", *common, "--epochs", 2)
+    other = shutil.copytree(data, tmp_path / "other")
+    again = (*common, "--epochs", 1, "--seeds", 3, "--cifar10", other)
+    shutil.rmtree(other / "test")
+    write_folder(other / "test", 140, seed=2)
+    refused("other cifar10 data", *again)
