@@ -18,8 +18,10 @@ _LOWEST_LOG = -80.0
 
 def lower(op: Any, x: ir.Value, exponent: NDArray[np.float32], variant: Variant) -> Any:
     """Build PoLU with `op`, an onnxscript operator builder."""
+    # onnxruntime runs the earlier branch last, and this Relu can then overwrite x.
+    positive = op.Relu(x)
     power = _power(op, op.Relu(op.Neg(x)), exponent)
-    return (op.Sub if variant == "signed" else op.Add)(op.Relu(x), power)
+    return (op.Sub if variant == "signed" else op.Add)(positive, power)
 
 
 def _power(op: Any, base: ir.Value, exponent: NDArray[np.float32]) -> Any:
