@@ -12,6 +12,7 @@ from polu_export.optimize import input_scale, layout, lowering, pointwise, pooli
 SHARED = (pooling.max_pool_first, pooling.explicit_edges)
 FAST = (
     *SHARED,
+    pooling.extremes_first,
     input_scale.rules,
     winograd.rules,
     pointwise.rules,

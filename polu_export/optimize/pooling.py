@@ -1,11 +1,13 @@
 """Rewrites of pooling.
 
-MaxPool(PoLU(x)) = PoLU(MaxPool(x)) for signed PoLU, which is increasing.
+MaxPool(PoLU(x)) = PoLU(MaxPool(x)) for signed PoLU, which is increasing. Mirrored PoLU falls and
+then rises, so its largest value is at one extreme: Max(MaxPool(x), PoLU(-MaxPool(-x))).
 
 A pool in ceil mode equals one in floor mode with more padding at the end, as long as padding is
 not counted. Runtimes agree on the second form, and their int8 kernels take it.
 """
 
+from math import prod
 from typing import Any
 
 import onnx_ir as ir
@@ -31,6 +33,23 @@ def _polu_after_pool(
 
 
 max_pool_first = [RewriteRule(_pool_after_polu, _polu_after_pool, unless(_not_increasing))]
+
+
+def _not_worth_two_pools(polu: ir.Value, pool: ir.Value, **_: ir.Value) -> str | None:
+    if variant_of(producer(polu)) != "mirrored":
+        return "one pool will do"
+    return None if prod(attribute(producer(pool), "strides", ())) >= 4 else "it shrinks too little"
+
+
+def _polu_of_extremes(
+    op: Any, x: ir.Value, exponent: ir.Value, polu: ir.Value, pool: ir.Value
+) -> Any:
+    window = producer(pool).attributes
+    least = op.Neg(op.MaxPool(op.Neg(x), **window))
+    return op.Max(op.MaxPool(x, **window), same_polu(op, polu, least, exponent))
+
+
+extremes_first = [RewriteRule(_pool_after_polu, _polu_of_extremes, unless(_not_worth_two_pools))]
 
 
 def _ceil_max(op: Any, x: Any) -> Any:

@@ -25,6 +25,21 @@ def test_max_pool_goes_before_signed_polu_only(mirrored, first):
     assert op_types(rewritten(pooling.max_pool_first, body, (4, 5, 5), a=A))[0] == first
 
 
+@pytest.mark.parametrize(
+    ("mirrored", "window", "fires"),
+    [
+        (1, "strides=[2,2]", True),
+        (1, "strides=[2,3], pads=[1,1,0,2], ceil_mode=1", True),
+        (1, "strides=[1,1]", False),
+        (0, "strides=[2,2]", False),
+    ],
+)
+def test_mirrored_polu_goes_after_the_pools_of_both_extremes(mirrored, window, fires):
+    body = f"p = polu.PoLU<mirrored={mirrored}>(x, a) y = MaxPool<kernel_shape=[3,3], {window}>(p)"
+    after = rewritten(pooling.extremes_first, body, (4, 9, 10), a=A)
+    assert op_types(after).count("MaxPool") == 1 + fires
+
+
 def test_max_pool_stays_when_the_activation_has_another_use():
     body = f"p = {POLU}(x, a) m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(p) y = Add(m, p)"
     assert op_types(rewritten(pooling.max_pool_first, body, (4, 5, 5), a=A))[0] == "PoLU"
