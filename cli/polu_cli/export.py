@@ -21,6 +21,7 @@ from polu_cli.output import say
 @click.option(
     "--max-drop", default=0.5, show_default=True, help="Points of top-1 that int8 may lose."
 )
+@click.option("--compact", is_flag=True, help="Smaller, slower files: no transformed kernels.")
 @options.hints
 def command(source: Path, output: Path, **flags: Any) -> None:
     """Write a verified package for a model."""

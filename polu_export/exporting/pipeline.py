@@ -49,6 +49,7 @@ class Options:
     pt2: bool = False
     data: str | os.PathLike[str] | None = None
     max_drop: float = 0.5
+    compact: bool = False
 
     @property
     def models(self) -> list[str]:
@@ -74,6 +75,7 @@ def export(
     pt2: bool = False,
     data: str | os.PathLike[str] | None = None,
     max_drop: float = 0.5,
+    compact: bool = False,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     classes: Sequence[str] | None = None,
@@ -87,9 +89,8 @@ def export(
         raise PoluError("the example must be one tensor of [batch, ...]")
     shape = None if example is None else tuple(example.shape[1:])
     hints = Hints(input_shape=shape, mean=mean, std=std, classes=classes)
-    return write_package(
-        model, hints, Path(out_dir), Options(onnx, int8, torchscript, pt2, data, max_drop)
-    )
+    options = Options(onnx, int8, torchscript, pt2, data, max_drop, compact)
+    return write_package(model, hints, Path(out_dir), options)
 
 
 def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -> Manifest:
@@ -116,11 +117,13 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
             path = folder / name
             if name == names.INT8:
                 assert int8_data
-                quantized, int8 = quantize_within(traced.canonical.model, int8_data, contract)
+                quantized, int8 = quantize_within(
+                    traced.canonical.model, int8_data, contract, options.compact
+                )
                 _save_onnx(quantized, path)
                 gate, goldens[name] = replace(gate, int8=int8), int8_golden(path, golden)
             else:
-                _save_float(source, traced, path)
+                _save_float(source, traced, path, options.compact)
             result = gate.verify(path, goldens.get(name, golden))
             if result.problem:
                 raise MismatchError(
@@ -146,11 +149,11 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
     return manifest
 
 
-def _save_float(source: Source, traced: Traced, path: Path) -> None:
+def _save_float(source: Source, traced: Traced, path: Path, compact: bool) -> None:
     with quiet(), blame(f"cannot write {path.name}"):
         if path.suffix == ".onnx":
             model = traced.canonical.model
-            _save_onnx(make_fast(model) if path.name == names.FAST else model, path)
+            _save_onnx(make_fast(model, compact) if path.name == names.FAST else model, path)
         elif path.name == names.PT2 and traced.program and not source.batch:
             save_pt2(traced.program, path)
         elif path.name == names.TORCHSCRIPT and isinstance(source.network, nn.Module):

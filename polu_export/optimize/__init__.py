@@ -30,5 +30,6 @@ def rewrite(model: ir.Model, stages: Sequence[Sequence[RewriteRule]]) -> ir.Mode
     return ir.passes.Sequential(*passes)(model.clone()).model
 
 
-def make_fast(model: ir.Model) -> ir.Model:
-    return rewrite(model, FAST)
+def make_fast(model: ir.Model, compact: bool = False) -> ir.Model:
+    """With `compact`, no kernel grows."""
+    return rewrite(model, [rules for rules in FAST if not (compact and rules is winograd.rules)])

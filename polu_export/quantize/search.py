@@ -66,9 +66,9 @@ def prepare(
 
 
 def quantize_within(
-    model: ir.Model, data: Int8Data, contract: Contract
+    model: ir.Model, data: Int8Data, contract: Contract, compact: bool
 ) -> tuple[ir.Model, Int8Result]:
-    """Quantise everything in its fastest form.
+    """Quantise everything in its fastest form or, with `compact`, in its smallest.
 
     Past the budget, make every convolution direct, then keep up to half of the layers in float.
     """
@@ -89,7 +89,7 @@ def quantize_within(
     attempts = [
         (kept, False) for kept in sorted({0, half, *(2**i for i in range(half.bit_length()))})
     ]
-    if any(map(Fourier.of, prepared.graph)):
+    if not compact and any(map(Fourier.of, prepared.graph)):
         attempts.insert(0, (0, True))
     results = []
     for kept, fourier in attempts:

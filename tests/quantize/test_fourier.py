@@ -96,6 +96,18 @@ def test_a_package_with_it_passes_the_gate(variant, data, tmp_path):
     assert polu_export.check(folder, data=data).passed
 
 
+def test_compact_files_hold_no_transformed_kernel(cli, data, tmp_path):
+    example, sizes = np.zeros((2, 3, 16, 16), np.float32), {}
+    polu_export.export(network(), example, tmp_path / "p", int8=True, data=data, max_drop=100)
+    flags = ("--int8", "--data", data, "--max-drop", 100, "--compact", "-o", tmp_path / "compact")
+    assert cli(tmp_path / "p" / "model.onnx", *flags).code == 0
+    for folder in ("p", "compact"):
+        files = ("model.onnx", "model.fast.onnx", "model.int8.onnx")
+        sizes[folder] = np.array([(tmp_path / folder / name).stat().st_size for name in files])
+    assert (sizes["p"][1:] > 2 * sizes["compact"][1:]).all()
+    assert (sizes["compact"] < 1.1 * sizes["compact"][0]).all()
+
+
 def test_past_the_budget_it_goes_before_any_layer_is_kept_in_float(data, tmp_path, monkeypatch):
     layers = [nn.Conv2d(3, 3, 1), nn.ReLU(), nn.Conv2d(3, 3, 5, padding=2), nn.ReLU()]
     means = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
