@@ -34,6 +34,7 @@ NETWORKS = {
     "96x96": (random_nin, 96),
     "mirrored": (lambda: random_nin(variant="mirrored"), 32),
     "shared": (lambda: random_nin(exponents="shared"), 32),
+    "40x40": (lambda: random_nin(width=0.75), 40),
     "resnet18": (resnet18, 224),
 }
 SETTINGS = {
