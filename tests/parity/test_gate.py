@@ -76,7 +76,7 @@ def test_another_checkpoint_fails_every_format(package):
 def test_a_failed_export_names_the_layer_and_writes_nothing(cli, checkpoint, tmp_path, monkeypatch):
     make_fast, broken = pipeline.make_fast, []
 
-    def faulty(model):
+    def faulty(model, compact):
         model = model.clone()
         broken.append(exponent_off_by_one_percent(model.graph, np.random.default_rng(1)))
         return make_fast(model)
