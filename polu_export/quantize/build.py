@@ -6,7 +6,6 @@ cannot take codes gets floats, so any graph works.
 """
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,7 +17,7 @@ from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_la
 from polu_export.graph.tools import Operators, item_shape, literal, reshape, tidy
 from polu_export.optimize import lowering, rewrite
 from polu_export.quantize.coding import Coded, Coding, Range
-from polu_export.quantize.convolution import Convolution
+from polu_export.quantize.convolution import convolve
 from polu_export.quantize.fourier import Fourier
 from polu_export.quantize.operators import activation_of, linear_weights, tap_coverage
 
@@ -121,13 +120,20 @@ class _Builder:
         found = linear_weights(node)
         assert found
         op, (kernel, bias), source = self.op, found, self._as_uniform(x)
-        layer = partial(
-            Convolution, kernel, bias, self.ranges[str(x.name)].mean, tap_coverage(node, kernel)
+        dense = node.op_type != "Conv"
+        if dense:
+            source = Coded(reshape(op, source.codes, -1, kernel.shape[1], 1, 1), source.coding)
+        codes = convolve(
+            op,
+            source,
+            coding,
+            kernel=kernel,
+            bias=bias,
+            mean=self.ranges[str(x.name)].mean,
+            coverage=tap_coverage(node, kernel),
+            attributes={} if dense else node.attributes,
         )
-        if node.op_type == "Conv":
-            return layer(dict(node.attributes)).on_codes(op, source, coding)
-        pixel = Coded(reshape(op, source.codes, -1, kernel.shape[1], 1, 1), source.coding)
-        return reshape(op, layer({}).on_codes(op, pixel, coding), -1, len(kernel))
+        return reshape(op, codes, -1, len(kernel)) if dense else codes
 
     def _activation(self, node: ir.Node, x: ir.Value, y: ir.Value) -> None:
         function, shape = activation_of(node), item_shape(x)

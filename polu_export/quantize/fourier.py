@@ -28,7 +28,7 @@ from polu_export.graph.tools import (
 from polu_export.optimize.matching import not_plain_conv, weights_of
 from polu_export.optimize.tiling import crop, tiled
 from polu_export.quantize.coding import Coded, Coding, Range
-from polu_export.quantize.convolution import Convolution
+from polu_export.quantize.convolution import convolve
 from polu_export.quantize.operators import tap_coverage
 
 _SPECTRUM, _PRODUCTS = "@spectrum", "@products"
@@ -114,13 +114,16 @@ class Fourier:
 
         spectrum = self._spectrum(op, x, self.forward / steps)
         spectrum = self._by_term(op, op.QuantizeLinear(spectrum, *_SIGNED.literals(op)))
-        codes = Convolution(
-            self._kernel(self.spread * steps),
-            shift.ravel(),
-            (seen.mean.reshape(terms, -1) / steps).ravel(),
-            tap_coverage(self.conv, kernel).max(axis=1, keepdims=True),
-            self._attributes,
-        ).on_codes(op, Coded(spectrum, _SIGNED), Coding((sizes * scale).ravel(), _SIGNED.offset))
+        codes = convolve(
+            op,
+            Coded(spectrum, _SIGNED),
+            Coding((sizes * scale).ravel(), _SIGNED.offset),
+            kernel=self._kernel(self.spread * steps),
+            bias=shift.ravel(),
+            mean=(seen.mean.reshape(terms, -1) / steps).ravel(),
+            coverage=tap_coverage(self.conv, kernel).max(axis=1, keepdims=True),
+            attributes=self._attributes,
+        )
         return self._image(op, codes, self.inverse * sizes.T, Coding(np.ones(1), np.array([zero])))
 
     def _image(self, op: Any, products: ir.Value, inverse: Array, coding: Coding) -> ir.Value:
