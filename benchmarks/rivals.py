@@ -21,7 +21,7 @@ from torch import nn
 
 from polu_export.arrays import Floats, Runner
 from polu_export.runtime.engine import Engine
-from polu_export.runtime.session import open_session
+from polu_export.runtime.session import bare_runner
 
 # name, precision, and a function that builds the runner
 Entry = tuple[str, str, Callable[[], Runner]]
@@ -38,11 +38,7 @@ def plain_export(network: nn.Module, inputs: Floats) -> bytes:
 def on_onnxruntime(
     name: str, precision: str, model: Callable[[], bytes], threads: int, batch: int
 ) -> Iterator[Entry]:
-    def bare() -> Runner:
-        session = open_session(model(), threads)
-        return lambda x: session.run(None, {"input": x})[0]
-
-    yield name, precision, bare
+    yield name, precision, lambda: bare_runner(model(), threads)
     if batch > 1:
         yield f"{name}, in chunks", precision, lambda: Engine(model(), threads)
 
