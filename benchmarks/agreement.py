@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 import polu_export
-from polu_export.data import open_dataset
-from polu_export.markdown import table
+from polu_export.data.open import open_dataset
 from polu_export.package.read import open_package
 from polu_export.runtime.evaluate import top_classes
 from polu_export.runtime.files import open_runner
 from polu_export.runtime.torch_files import torch_runner
+from polu_export.util.markdown import table
 
 
 @click.command(help=__doc__)

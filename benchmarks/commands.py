@@ -12,10 +12,10 @@ from PIL import Image
 
 import polu_export
 from benchmarks.networks import random_nin
-from polu_export.markdown import table
+from polu_export.data.synthetic import synthetic_inputs
 from polu_export.runtime.bench import interleave
 from polu_export.runtime.session import bare_runner
-from polu_export.synthetic import synthetic_inputs
+from polu_export.util.markdown import table
 
 # The large network has ten times the multiplications, and ten times the classes.
 NETWORKS = {"small": (0.25, 32, 10), "large": (0.53, 48, 100)}

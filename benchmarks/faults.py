@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.files import checksum
+from polu_export.compiler.fast import make_fast
 from polu_export.graph.tools import constant, item_shape
-from polu_export.optimize import make_fast
+from polu_export.util.files import checksum
 
 Fault = Callable[[ir.Graph, np.random.Generator], str]
 

@@ -19,9 +19,9 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
-from polu_export.arrays import Floats, Runner
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.session import bare_runner
+from polu_export.util.arrays import Floats, Runner
 
 # name, precision, and a function that builds the runner
 Entry = tuple[str, str, Callable[[], Runner]]

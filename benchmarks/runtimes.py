@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 import numpy as np
 
-from polu_export.markdown import table
 from polu_export.package.read import open_package
 from polu_export.parity.golden import load_golden
 from polu_export.parity.logits import compare_logits
+from polu_export.util.markdown import table
 
 OLDEST = ("onnxruntime==1.17.3", "numpy<2")
 COUNT = 8  # The reference evaluator is slow.

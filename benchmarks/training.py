@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.networks import by_hand, replace_polus
 from polu_export import NIN
-from polu_export.markdown import table
 from polu_export.runtime.bench import interleave
 from polu_export.training.hardware import Hardware, claim_hardware
 from polu_export.training.recipe import make_settings
 from polu_export.training.step import Stepper
+from polu_export.util.markdown import table
 
 BATCH = 128
 

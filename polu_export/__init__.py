@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from polu_export.errors import MismatchError, PoluError
 
 if TYPE_CHECKING:
-    from polu_export.checking import check
-    from polu_export.checkpoint import save
-    from polu_export.exporting.pipeline import export
-    from polu_export.model.architecture import Architecture
-    from polu_export.model.convert import convert
-    from polu_export.model.nin import NIN
+    from polu_export.api.check import check
+    from polu_export.api.export import export
+    from polu_export.frontend.load import load
+    from polu_export.models.architecture import Architecture
+    from polu_export.models.checkpoint import save
+    from polu_export.models.convert import convert
+    from polu_export.models.nin import NIN
     from polu_export.runtime.predictor import Prediction, Predictor
-    from polu_export.sources.load import load
     from polu_export.training.start import train
     from polu_ops.module import PoLU
 
@@ -36,16 +36,16 @@ __all__ = [
     "train",
 ]
 _HOMES = {
-    "NIN": ".model.nin",
-    "Architecture": ".model.architecture",
+    "NIN": ".models.nin",
+    "Architecture": ".models.architecture",
     "PoLU": "polu_ops.module",
     "Prediction": ".runtime.predictor",
     "Predictor": ".runtime.predictor",
-    "check": ".checking",
-    "convert": ".model.convert",
-    "export": ".exporting.pipeline",
-    "load": ".sources.load",
-    "save": ".checkpoint",
+    "check": ".api.check",
+    "convert": ".models.convert",
+    "export": ".api.export",
+    "load": ".frontend.load",
+    "save": ".models.checkpoint",
     "train": ".training.start",
 }
 

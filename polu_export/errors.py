@@ -21,7 +21,7 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 
 
 @contextmanager
-def blame(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     """Report whatever a library raises on a user's input as `what: cause`."""
     try:
         yield

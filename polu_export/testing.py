@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from polu_export.checking import check
+from polu_export.api.check import check
 from polu_export.errors import MismatchError
 from polu_export.package.results import Report
 

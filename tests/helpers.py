@@ -8,7 +8,7 @@ import onnx.parser
 import onnx_ir as ir
 from PIL import Image
 
-from polu_export.graph.canonical import canonicalize
+from polu_export.frontend.canonical import canonicalize
 from polu_export.graph.tools import serialize
 from polu_export.runtime.session import bare_runner
 from polu_ops import function

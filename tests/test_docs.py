@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from polu_export.sources.factory import build
+from polu_export.frontend.factory import build
 from tests.helpers import ROOT, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "samples" / "README.md"]

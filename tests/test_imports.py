@@ -8,22 +8,10 @@ import pytest
 
 from tests.helpers import ROOT
 
-# Each part of `polu_export` may import only from the rows above its own.
-ORDER = [
-    {"errors", "arrays", "text", "markdown", "quiet", "progress"},
-    {"files", "images", "class_names", "archives"},
-    {"data", "model", "synthetic"},
-    {"package"},
-    {"checkpoint", "runtime"},
-    {"training", "graph"},
-    {"optimize", "parity"},
-    {"quantize", "sources"},
-    {"exporting", "compare", "evaluation"},
-    {"checking", "inspection"},
-    {"reports", "testing"},
-    {"__init__"},
-]
-RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
+# Each part of `polu_export` may import only from the parts before it.
+ORDER = """errors util data formats graph models package runtime compiler parity frontend training
+api testing __init__"""
+RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 
 
 def imports(path):
@@ -49,10 +37,10 @@ def test_no_step_calls_back():
 
 
 def test_graph_steps_know_nothing_of_torch_or_nin():
-    for part in ("data", "graph", "optimize", "quantize", "parity", "package", "reports"):
-        for path in (ROOT / "polu_export" / part).glob("*.py"):
+    for part in ("util", "data", "graph", "package", "compiler", "parity"):
+        for path in (ROOT / "polu_export" / part).rglob("*.py"):
             for name in imports(path):
-                assert name[0] != "torch" and name[:2] != ["polu_export", "model"], path
+                assert name[0] != "torch" and name[:2] != ["polu_export", "models"], path
 
 
 @pytest.mark.parametrize(

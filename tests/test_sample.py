@@ -1,7 +1,7 @@
 import numpy as np
 
 import polu_export
-from polu_export.data import open_dataset
+from polu_export.data.open import open_dataset
 from polu_export.runtime.torch_files import torch_runner
 from tests.helpers import ROOT
 

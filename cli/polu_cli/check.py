@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def print_report(report: "Report") -> None:
-    from polu_export.reports.summary import HEADER, summary_rows
+    from polu_export.api.reports.summary import HEADER, summary_rows
 
     print_table(HEADER, summary_rows(report))
     for problem in report.problems:
@@ -36,9 +36,9 @@ def command(
     package: Path, as_json: bool, junit: Path | None, html: Path | None, latency: bool, **flags: Any
 ) -> int:
     """Verify a package on this machine: exit 0 pass, 1 mismatch, 2 could not check."""
-    from polu_export.checking import check
+    from polu_export.api.check import check
+    from polu_export.api.reports import machine
     from polu_export.errors import PoluError
-    from polu_export.reports import machine
 
     machine.require_replaceable(junit, html)
     try:
@@ -51,7 +51,7 @@ def command(
     if junit:
         machine.write_junit(junit, report)
     if html:
-        from polu_export.reports.page import write_page
+        from polu_export.api.reports.page import write_page
 
         write_page(html, package, report, latency, flags["threads"])
     if as_json:

@@ -9,7 +9,7 @@ from polu_cli import options
 from polu_cli.output import say
 
 if TYPE_CHECKING:
-    from polu_export.compare.experiments import Outcome
+    from polu_export.training.paper.experiments import Outcome
 
 _EXPERIMENTS = ("activations", "sharing", "variant", "gradient", "sweep")
 
@@ -42,7 +42,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Run the paper's experiments. Run it again to resume."""
-    from polu_export.compare.trials import compare
+    from polu_export.training.paper.trials import compare
 
     data = {"cifar10": cifar10, "cifar100": cifar100}
     tables = compare(output, data, experiments, seeds, options.given(flags), jobs, device, _print)

@@ -19,7 +19,7 @@ from polu_cli.output import print_json, say
 @options.hints
 def command(source: Path, as_json: bool, **flags: Any) -> None:
     """Top-1 and top-5 accuracy of a checkpoint or of any file in a package."""
-    from polu_export.evaluation import evaluate
+    from polu_export.api.evaluate import evaluate
 
     result = evaluate(source, **options.given(flags))
     if as_json:

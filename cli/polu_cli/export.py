@@ -25,12 +25,12 @@ from polu_cli.output import say
 @options.hints
 def command(source: Path, output: Path, **flags: Any) -> None:
     """Write a verified package for a model."""
-    from polu_export.sources.kinds import identify
+    from polu_export.frontend.kinds import identify
 
     identify(source)  # Name a wrong file before torch takes seconds to load.
 
-    from polu_export.exporting.pipeline import Options, write_package
-    from polu_export.sources.source import Hints
+    from polu_export.api.export import Options, write_package
+    from polu_export.frontend.source import Hints
 
     chosen = Options(**{name: flags.pop(name) for name in Options.__dataclass_fields__})
     manifest = write_package(source, Hints(**flags), output, chosen)

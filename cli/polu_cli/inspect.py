@@ -15,7 +15,7 @@ from polu_cli.output import megabytes, print_json, print_table, say
 @options.hints
 def command(source: Path, as_json: bool, **hints: Any) -> None:
     """Describe a checkpoint, an ONNX file or a package."""
-    from polu_export.inspection import describe
+    from polu_export.api.inspect import describe
 
     found = describe(source, options.given(hints))
     if as_json:

@@ -40,7 +40,7 @@ def numbers(kind: type) -> Callable[[object, object, str | None], tuple[Any, ...
 
 
 def _classes(_context: object, _option: object, text: str | None) -> tuple[str, ...] | None:
-    from polu_export.class_names import read_class_names
+    from polu_export.data.class_names import read_class_names
 
     return None if text is None else read_class_names(text)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from polu_export.text import printable
+from polu_export.util.text import printable
 
 
 def say(line: str = "") -> None:
@@ -23,7 +23,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_json(value: object) -> None:
-    from polu_export.reports.machine import to_json
+    from polu_export.api.reports.machine import to_json
 
     click.echo(to_json(value))
 

@@ -9,7 +9,7 @@ import click
 
 from polu_cli import options
 from polu_cli.output import print_json, say, warn
-from polu_export.text import spreadsheet_text
+from polu_export.util.text import spreadsheet_text
 
 
 @click.command("predict")
@@ -27,10 +27,10 @@ def command(
     package: Path, images: tuple[Path, ...], top: int, as_json: bool, as_csv: bool, **runtime: Any
 ) -> int:
     """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
+    from polu_export.data.images import expand_folders
     from polu_export.errors import PoluError
-    from polu_export.images import expand_folders
-    from polu_export.progress import progress
     from polu_export.runtime.predictor import Predictor
+    from polu_export.util.progress import progress
 
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")

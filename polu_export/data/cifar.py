@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from polu_export.data.dataset import Dataset, NoSuchSplitError, Rows, Split
-from polu_export.errors import PoluError, blame
-from polu_export.images import Pixels, Size, read_image
+from polu_export.data.images import Pixels, Size, read_image
+from polu_export.errors import PoluError, explained
 
 MAX_UNPACKED = 2**30  # The real archives unpack to under 200 MB.
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
@@ -60,7 +60,7 @@ def find_batches(folder: Path) -> Path | None:
 
 
 def read_cifar(path: Path, split: Split) -> Dataset:
-    with blame(f"cannot read {path}"):
+    with explained(f"cannot read {path}"):
         files = dict(_contents(path, f"{_BATCHES[split]}|{_NAMES}"))
         names = [_class_names(n, files.pop(n)) for n in list(files) if re.fullmatch(_NAMES, n)]
         if not files:

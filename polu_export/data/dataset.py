@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from polu_export.data.images import Pixels, Size, batch_size
 from polu_export.errors import PoluError
-from polu_export.images import Pixels, Size, batch_size
 
 Split = Literal["train", "test"]
 Rows = NDArray[np.int64]

@@ -6,9 +6,9 @@ import urllib.request
 from pathlib import Path
 
 from polu_export.data.cifar import MAX_UNPACKED
-from polu_export.errors import PoluError, blame
-from polu_export.files import atomic_write, checksum
-from polu_export.progress import progress
+from polu_export.errors import PoluError, explained
+from polu_export.util.files import atomic_write, checksum
+from polu_export.util.progress import progress
 
 HOME = "https://www.cs.toronto.edu/~kriz"
 # The MD5 sums published on the data set's page.
@@ -29,7 +29,7 @@ def fetch(name: str) -> Path:
     digest = hashlib.md5()
     with (
         atomic_write(path) as file,
-        blame(f"cannot download {url}"),
+        explained(f"cannot download {url}"),
         urllib.request.urlopen(url, timeout=30) as response,
         progress(f"Downloading {filename}", response.length) as advance,
     ):

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from polu_export.data.dataset import SPLIT_NAMES, Dataset, NoSuchSplitError, Split
+from polu_export.data.images import find_images, is_hidden, read_image
 from polu_export.errors import PoluError
-from polu_export.images import find_images, is_hidden, read_image
 
 
 def read_folder(root: Path, split: Split) -> Dataset:

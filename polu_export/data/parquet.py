@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from polu_export.data.dataset import SPLIT_NAMES, Dataset, NoSuchSplitError, Rows, Split
-from polu_export.errors import PoluError, blame
-from polu_export.images import Pixels, Size, read_image
+from polu_export.data.images import Pixels, Size, read_image
+from polu_export.errors import PoluError, explained
 
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
 
 
 def read_parquet(root: Path, shards: list[Path], split: Split) -> Dataset:
     shards, divided = _shards_of(root, shards, split)
-    with blame(f"cannot read {shards[0]}"):
+    with explained(f"cannot read {shards[0]}"):
         schema = pq.read_schema(shards[0])
         column = next((field.name for field in schema if _holds_images(field.type)), None)
         label = next((name for name in _LABEL_COLUMNS if name in schema.names), None)
@@ -29,7 +29,7 @@ def read_parquet(root: Path, shards: list[Path], split: Split) -> Dataset:
         raise PoluError(f"{shards[0]} has no image column (a struct with a 'bytes' field)")
     counts, parts = [], []
     for shard in shards:
-        with blame(f"cannot read {shard}"), pq.ParquetFile(shard) as file:
+        with explained(f"cannot read {shard}"), pq.ParquetFile(shard) as file:
             counts.append(file.metadata.num_rows)
             if label:
                 values = file.read([label])[label]
@@ -83,7 +83,7 @@ def _number(
 
 def _decode(shard: Path, column: str, rows: Rows, size: Size | None) -> Iterator[Pixels]:
     with (
-        blame(f"cannot read {shard}"),
+        explained(f"cannot read {shard}"),
         pq.ParquetFile(shard, buffer_size=2**20, pre_buffer=False) as file,
     ):
         start = 0

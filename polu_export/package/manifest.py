@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import numpy as np
 
-from polu_export.arrays import INPUT, OUTPUT, Floats
+from polu_export.data.images import Pixels, Size, to_input
 from polu_export.errors import PoluError
-from polu_export.images import Pixels, Size, to_input
 from polu_export.package.results import Report
+from polu_export.util.arrays import INPUT, OUTPUT, Floats
 
 if TYPE_CHECKING:
-    from polu_export.data import Dataset
+    from polu_export.data.open import Dataset
 
 FORMAT = "polu-export package"
 VERSION = 1

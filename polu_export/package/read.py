@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from polu_export.errors import PoluError, blame
-from polu_export.files import checksum
+from polu_export.errors import PoluError, explained
 from polu_export.package.manifest import FORMAT, GOLDEN, MANIFEST, MODELS, README, VERSION, Manifest
+from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
 
@@ -28,7 +28,7 @@ class Package:
         path, entry = self.folder / name, self.manifest.files[name]
         if not path.is_file():
             raise PoluError(f"the package is incomplete: {path} is missing")
-        with blame(f"cannot read {path}"):
+        with explained(f"cannot read {path}"):
             if path.stat().st_size != entry.size or checksum(path) != entry.sha256:
                 raise PoluError(f"the package is damaged: {path} does not match its checksum")
         return path
@@ -49,7 +49,7 @@ def open_package(folder: str | os.PathLike[str]) -> Package:
     if not path.is_file():
         reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise PoluError(f"{folder} is not a package: {reason}")
-    with blame(f"{path} is damaged"):
+    with explained(f"{path} is damaged"):
         if path.stat().st_size > _MAX_MANIFEST:
             raise PoluError(f"{path} is larger than the limit of 64 MiB")
         text = path.read_text("utf-8-sig")

@@ -1,6 +1,5 @@
 """The README inside a package."""
 
-from polu_export.markdown import table
 from polu_export.package.manifest import (
     FAST,
     GOLDEN,
@@ -11,6 +10,7 @@ from polu_export.package.manifest import (
     TORCHSCRIPT,
     Contract,
 )
+from polu_export.util.markdown import table
 
 _PURPOSES = {
     PLAIN: "The network as it was defined, with one `polu::PoLU` node for each PoLU.",

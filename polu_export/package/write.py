@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from polu_export.errors import PoluError, one_line
-from polu_export.files import scratch_name
 from polu_export.package.manifest import MANIFEST
 from polu_export.package.read import open_package
+from polu_export.util.files import scratch_name
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from polu_export.data import open_dataset
+from polu_export.data.open import open_dataset
 from polu_export.errors import PoluError
 from polu_export.package.manifest import INT8, PLAIN
 from polu_export.package.read import Package, open_package

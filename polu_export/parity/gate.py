@@ -8,18 +8,18 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from polu_export.arrays import Floats, Runner
-from polu_export.data import Dataset
-from polu_export.errors import blame
+from polu_export.data.open import Dataset
+from polu_export.errors import explained
 from polu_export.package.manifest import INT8, Contract, Int8Result
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult
 from polu_export.parity.golden import Golden, make_golden
 from polu_export.parity.layers import LayerReference, compare_layers, read_layers
 from polu_export.parity.logits import compare_logits
-from polu_export.progress import progress
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU, Level, bare_runner
+from polu_export.util.arrays import Floats, Runner
+from polu_export.util.progress import progress
 
 REAL_IMAGES = 512
 _LAYER_VALUES = 4 * 3 * 32 * 32
@@ -58,7 +58,7 @@ class Gate:
     level: Level = "all"
 
     def verify(self, path: Path, golden: Golden) -> FileResult:
-        with blame(f"{path.name} does not run"), progress(f"Checking {path.name}"):
+        with explained(f"{path.name} does not run"), progress(f"Checking {path.name}"):
             runner = self._bare_runner(path)
             actual = np.concatenate([runner(batch) for batch in _uneven(golden.inputs)])
             logits = [compare_logits("golden", actual, golden.logits, golden.limits)]

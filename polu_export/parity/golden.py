@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from polu_export.arrays import INPUT, OUTPUT, Floats, Runner
-from polu_export.errors import PoluError, blame
+from polu_export.errors import PoluError, explained
 from polu_export.package.manifest import GOLDEN, INT8
 from polu_export.package.read import Package
 from polu_export.package.results import Limits
 from polu_export.parity.logits import logit_errors, measure_limits
 from polu_export.runtime.files import open_runner
+from polu_export.util.arrays import INPUT, OUTPUT, Floats, Runner
 
 _INT8_OUTPUT = "logits_int8"
 
@@ -54,7 +54,7 @@ def save_golden(path: Path, golden: Golden, int8: Golden | None) -> None:
 def load_golden(package: Package, name: str) -> Golden:
     """What the file `name` was held to when it was exported."""
     path, contract = package.path(GOLDEN), package.manifest.contract
-    with blame(f"{path} is damaged"), np.load(path, allow_pickle=False) as arrays:
+    with explained(f"{path} is damaged"), np.load(path, allow_pickle=False) as arrays:
         inputs, logits = arrays[INPUT], arrays[_INT8_OUTPUT if name == INT8 else OUTPUT]
         limits = package.manifest.parity.file(name).logits[0].limits
     fits = inputs.shape[1:] == contract.shape and logits.shape == (

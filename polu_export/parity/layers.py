@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from polu_export.arrays import INPUT, Array, Floats, per_channel
 from polu_export.errors import PoluError
 from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
 from polu_export.package.results import LayerResult
 from polu_export.runtime.session import open_session
+from polu_export.util.arrays import INPUT, Array, Floats, per_channel
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from polu_export.arrays import Array, Floats, Runner
 from polu_export.errors import PoluError
 from polu_export.package.results import Limits, LogitResult
+from polu_export.util.arrays import Array, Floats, Runner
 
 # On inputs in 0 to 1. The first is about the rounding error of the least exact layer that we write.
 BULK_JITTER, TAIL_JITTER = 2e-6, 1e-4

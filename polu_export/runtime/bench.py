@@ -8,14 +8,14 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from polu_export.data import open_dataset
+from polu_export.data.open import open_dataset
+from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError
 from polu_export.package.read import open_package
-from polu_export.progress import progress
 from polu_export.runtime.evaluate import Accuracy, accuracy
 from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU
-from polu_export.synthetic import synthetic_inputs
+from polu_export.util.progress import progress
 
 _ROUNDS = 5
 _MAX_BATCH_VALUES = 2**29

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from polu_export.arrays import Floats, Runner
 from polu_export.errors import PoluError
 from polu_export.runtime.session import CPU, Level, bare_runner, find_provider, usable_cores
+from polu_export.util.arrays import Floats, Runner
 
 _CHUNK_VALUES = 2 * 3 * 32 * 32  # Few enough that a chunk's float activations stay in cache.
 _DEVICE_CHUNK = 64

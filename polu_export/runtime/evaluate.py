@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from polu_export.arrays import Array, Floats, Runner
-from polu_export.data import Dataset
+from polu_export.data.open import Dataset
 from polu_export.errors import PoluError
 from polu_export.package.manifest import Contract
-from polu_export.progress import progress
+from polu_export.util.arrays import Array, Floats, Runner
+from polu_export.util.progress import progress
 
 
 class Accuracy(msgspec.Struct, frozen=True):

@@ -3,10 +3,10 @@
 import importlib.util
 from pathlib import Path
 
-from polu_export.arrays import Runner
 from polu_export.errors import PoluError
 from polu_export.runtime.engine import Engine
 from polu_export.runtime.session import CPU, find_provider
+from polu_export.util.arrays import Runner
 
 
 def open_runner(path: Path, threads: int | None = None, provider: str = CPU) -> Runner:

@@ -9,12 +9,12 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
-from polu_export.arrays import Array, Floats
-from polu_export.errors import PoluError, blame
-from polu_export.images import Picture, Pixels, batch_size, read_image, to_input
+from polu_export.data.images import Picture, Pixels, batch_size, read_image, to_input
+from polu_export.errors import PoluError, explained
 from polu_export.package.read import open_package_or_file
 from polu_export.runtime.files import open_runner
 from polu_export.runtime.session import CPU, usable_cores
+from polu_export.util.arrays import Array, Floats
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ class Predictor:
     def _read(self, picture: Picture | Array) -> Pixels | PoluError:
         try:
             if isinstance(picture, np.ndarray):
-                with blame("an array must be [height, width, 3] uint8; use logits() for batches"):
+                with explained(
+                    "an array must be [height, width, 3] uint8; logits() takes batches"
+                ):
                     return read_image(Image.fromarray(picture), self.contract.image_size)
             return read_image(picture, self.contract.image_size)
         except PoluError as error:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import onnxruntime as ort
 
-from polu_export.arrays import Runner
-from polu_export.errors import PoluError, blame
+from polu_export.errors import PoluError, explained
+from polu_export.util.arrays import Runner
 
 CPU = "CPUExecutionProvider"
 Level = Literal["none", "basic", "extended", "all"]
@@ -43,7 +43,7 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if provider != CPU:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    with blame(f"onnxruntime cannot load the model on {provider}"):
+    with explained(f"onnxruntime cannot load the model on {provider}"):
         session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
     if session.get_providers()[0] != provider:
         raise PoluError(f"{provider} is installed but did not start")

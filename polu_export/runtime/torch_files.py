@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from polu_export.archives.pt2 import load_pt2
-from polu_export.archives.torchscript import load_torchscript
-from polu_export.arrays import Floats, Runner
 from polu_export.errors import PoluError
-from polu_export.quiet import quiet
+from polu_export.formats.pt2 import load_pt2
+from polu_export.formats.torchscript import load_torchscript
+from polu_export.util.arrays import Floats, Runner
+from polu_export.util.quiet import quiet
 
 _CHUNK_VALUES = 16 * 3 * 32 * 32
 

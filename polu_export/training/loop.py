@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 import torch
 
-from polu_export import checkpoint
-from polu_export.data import open_dataset
-from polu_export.errors import PoluError, blame
-from polu_export.model.nin import NIN
-from polu_export.progress import progress
+from polu_export.data.open import open_dataset
+from polu_export.errors import PoluError, explained
+from polu_export.models import checkpoint
+from polu_export.models.nin import NIN
 from polu_export.training.hardware import Hardware
 from polu_export.training.recipe import Settings
 from polu_export.training.run import BEST, LAST, Epoch, hold_run, write_metrics
 from polu_export.training.step import Stepper
 from polu_export.training.tensors import Tensors, load_tensors
+from polu_export.util.progress import progress
 
 MAX_VALIDATION = 2000
 SAVE_SECONDS = 30
@@ -87,7 +87,7 @@ class _Loop:
 
     def _restore(self) -> None:
         path = self.folder / LAST
-        with blame(f"cannot resume from {path}"):
+        with explained(f"cannot resume from {path}"):
             read = self.hardware.rank == 0  # Other machines need not see the folder.
             saved = torch.load(path, map_location="cpu", weights_only=True) if read else {}
             saved = self.hardware.from_leader(saved)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from polu_export.errors import blame
-from polu_export.model.architecture import Architecture
+from polu_export.errors import explained
+from polu_export.models.architecture import Architecture
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,5 +66,5 @@ def make_settings(recipe: str, options: dict[str, Any]) -> Settings:
     """A recipe with `options` laid over it: fields of `Settings` and `Architecture` alike."""
     fields = RECIPES[recipe] | options
     network = {name: fields.pop(name) for name in Architecture.__struct_fields__ if name in fields}
-    with blame("invalid training settings"):
+    with explained("invalid training settings"):
         return msgspec.convert(fields | {"architecture": network}, Settings)

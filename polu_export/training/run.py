@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock, Timeout
 
-from polu_export.errors import PoluError, blame
-from polu_export.files import write_text
+from polu_export.errors import PoluError, explained
 from polu_export.training.recipe import Settings
+from polu_export.util.files import write_text
 
 SETTINGS, BEST, LAST, METRICS = "settings.json", "model.pt", "last.pt", "metrics.csv"
 RUNS = Path("runs")
@@ -30,7 +30,7 @@ class Epoch(msgspec.Struct, frozen=True):
 
 def create_run(folder: Path | None, settings: Settings) -> Path:
     """Start a run in an empty folder: by default, the next free `runs/run-NNN`."""
-    with blame(f"cannot write {folder or RUNS}"):
+    with explained(f"cannot write {folder or RUNS}"):
         if folder is None:
             folder = next(path for n in count(1) if not (path := RUNS / f"run-{n:03}").exists())
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def latest_run() -> Path:
 
 
 def read_settings(folder: Path) -> Settings:
-    with blame(f"there is no run to resume in {folder}"):
+    with explained(f"there is no run to resume in {folder}"):
         return msgspec.json.decode((folder / SETTINGS).read_bytes(), type=Settings)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from polu_export.data import locate, open_dataset
+from polu_export.data.open import locate, open_dataset
 from polu_export.errors import PoluError
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.loop import fit

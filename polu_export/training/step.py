@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from polu_export.model.nin import NIN
+from polu_export.models.nin import NIN
 from polu_export.training.hardware import Hardware
 from polu_export.training.optimizers import build_optimizers
 from polu_export.training.recipe import Settings

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from polu_export.data import Dataset
+from polu_export.data.open import Dataset
 from polu_export.errors import PoluError
-from polu_export.model.architecture import Architecture
-from polu_export.progress import progress
+from polu_export.models.architecture import Architecture
+from polu_export.util.progress import progress
 
 MAX_BYTES = 16 * 2**30
 

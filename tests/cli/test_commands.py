@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from polu_cli import compare, train
-from polu_export.compare.experiments import EXPERIMENTS
-from polu_export.data import open_dataset
-from polu_export.model.architecture import Activation, Exponents, Preprocessing
+from polu_export.data.open import open_dataset
+from polu_export.models.architecture import Activation, Exponents, Preprocessing
+from polu_export.training.paper.experiments import EXPERIMENTS
 from polu_export.training.recipe import RECIPES
 
 

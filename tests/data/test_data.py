@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from polu_export import PoluError
-from polu_export.data import download, open_dataset
+from polu_export.data import download
+from polu_export.data.open import open_dataset
 
 RANDOM = np.random.default_rng(0)
 PIXELS = {

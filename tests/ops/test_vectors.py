@@ -9,7 +9,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from polu_export import PoLU
-from polu_export.optimize import make_fast
+from polu_export.compiler.fast import make_fast
 from polu_ops import VARIANTS, reference
 from tests.helpers import ROOT, op_types, parse, run
 

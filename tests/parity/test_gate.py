@@ -15,13 +15,13 @@ from benchmarks.faults import (
     wrong_int8_table,
 )
 from benchmarks.networks import random_nin
-from polu_export.exporting import pipeline
-from polu_export.exporting.against import reference_from
+from polu_export.api import export as pipeline
+from polu_export.api.against import reference_from
+from polu_export.frontend.source import Hints
 from polu_export.package.read import open_package
 from polu_export.package.results import FileResult, Limits, Report
 from polu_export.parity.check import check_package
 from polu_export.parity.logits import compare_logits
-from polu_export.sources.source import Hints
 from polu_export.testing import assert_parity
 from tests.helpers import CLASSES
 

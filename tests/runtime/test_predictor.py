@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from polu_export import PoluError, Predictor
-from polu_export.images import read_image
+from polu_export.data.images import read_image
 from tests.helpers import CLASSES, picture
 
 RANDOM = np.random.default_rng(0)

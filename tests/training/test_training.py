@@ -11,7 +11,7 @@ import torch
 
 import polu_export
 from polu_export import PoluError
-from polu_export.evaluation import evaluate
+from polu_export.api.evaluate import evaluate
 from polu_export.training import loop
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.start import plan

@@ -1,0 +1,47 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+import math
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from polu_export.api.inspect import describe
+from polu_export.api.reports.machine import MARK
+from polu_export.api.reports.summary import HEADER, summary_rows
+from polu_export.package.read import open_package
+from polu_export.package.results import Report
+from polu_export.runtime.bench import bench
+from polu_export.util.files import write_text
+
+_LOWEST, _DECADES = -9, 9  # the error bars' logarithmic scale
+
+
+def _position(error: float) -> float:
+    return round(100 * min(1, max(0, (math.log10(max(error, 1e-30)) - _LOWEST) / _DECADES)), 1)
+
+
+def write_page(
+    path: Path, folder: Path, report: Report, latency: bool, threads: int | None
+) -> None:
+    manifest, description = open_package(folder).manifest, describe(folder, {})
+    names = [file.name for file in report.files]
+    timings = (
+        bench(folder, files=names, threads=threads, provider=report.provider) if latency else []
+    )
+    layered = [file for file in report.files if file.layers]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = files(__package__).joinpath("page.html").read_text("utf-8")
+    page = environment.from_string(template).render(
+        report=report,
+        manifest=manifest,
+        description=description,
+        header=HEADER,
+        rows=summary_rows(report),
+        layer_names=list(dict.fromkeys(layer.name for file in layered for layer in file.layers)),
+        layers={file.name: {layer.name: layer for layer in file.layers} for file in layered},
+        position=_position,
+        top=max([1.0, *(layer.highest for layer in description.exponents)]),
+        timings={timing.file: timing for timing in timings},
+    )
+    write_text(path, f"<!doctype html>{MARK}\n{page}")

@@ -1,0 +1,1 @@
+"""From `model.onnx` to faster and smaller files."""

@@ -1,0 +1,1 @@
+"""From anything that users bring to `model.onnx` and its contract."""

@@ -1,0 +1,91 @@
+"""Preprocessing as modules, so that it is saved and exported with the weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from polu_export.models.architecture import Architecture
+
+
+class Standardize(nn.Module):
+    """Subtract a mean and divide by a standard deviation, channel by channel."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], rank: int = 4) -> None:
+        super().__init__()
+        shape = [-1] + [1] * (rank - 2)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).reshape(shape))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).reshape(shape))
+
+    def fit(self, pixels: Tensor) -> None:
+        levels = torch.arange(256, dtype=torch.float64) / 255
+        for channel in range(3):
+            chunks = (chunk[:, channel].flatten() for chunk in pixels.split(256))
+            counts = torch.stack([chunk.bincount(minlength=256) for chunk in chunks]).sum(0)
+            shares = counts.cpu() / counts.sum().item()
+            mean = (shares * levels).sum()
+            self.mean[channel] = mean
+            self.std[channel] = (shares * (levels - mean) ** 2).sum().sqrt().clamp(min=1 / 255)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Contrast(nn.Module):
+    """Give each image mean 0 and the contrast of a 32x32 image of norm 55."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.contrast: float = 55 / 3072**0.5
+        # Less than one grey level of contrast is rounding error, and must not be amplified.
+        self.least = 1 / 255
+
+    def fit(self, pixels: Tensor) -> None:
+        """Each image is its own measure: there is nothing to learn."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x - x[:, :1, :1, :1]  # Makes a flat image exactly zero in any order of summation.
+        x = x - x.mean((1, 2, 3), keepdim=True)
+        spread = (x * x).mean((1, 2, 3), keepdim=True).sqrt()
+        return x * (spread.clamp(min=self.least).reciprocal() * self.contrast)
+
+
+class Whiten(nn.Module):
+    """Contrast normalisation, then ZCA with 0.1 added to the eigenvalues."""
+
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.contrast = Contrast()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("matrix", torch.eye(features))
+
+    def fit(self, pixels: Tensor) -> None:
+        mean = torch.zeros_like(self.mean, dtype=torch.float64)
+        moment = torch.zeros_like(self.matrix, dtype=torch.float64)
+        for chunk in pixels.split(2048):
+            rows = self.contrast(chunk.to(mean.device) / 255).flatten(1)
+            mean += rows.sum(0) / len(pixels)
+            moment += rows.T @ rows / len(pixels)
+        values, vectors = torch.linalg.eigh(moment - mean.outer(mean))
+        self.mean.copy_(mean)
+        self.matrix.copy_(vectors * (values.clamp(min=0) + 0.1).rsqrt() @ vectors.T)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows: Tensor = (self.contrast(x).flatten(1) - self.mean) @ self.matrix
+        return rows.reshape(-1, x.shape[1], x.shape[2], x.shape[3])
+
+
+def build_preprocessing(architecture: Architecture) -> Standardize | Contrast | Whiten:
+    match architecture.preprocessing:
+        case "standardize":
+            return Standardize([0.5] * 3, [0.25] * 3)
+        case "contrast":
+            return Contrast()
+        case "zca":
+            return Whiten(3 * architecture.size[0] * architecture.size[1])

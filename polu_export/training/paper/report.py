@@ -1,0 +1,58 @@
+"""The comparison as Markdown tables beside the paper's figures."""
+
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from polu_export.training.paper.experiments import (
+    ABLATED_ON,
+    ACTIVATIONS,
+    COLUMNS,
+    NETWORKS,
+    PAPER,
+    Outcome,
+)
+from polu_export.training.paper.plots import draw_plots
+from polu_export.util.files import write_text
+from polu_export.util.markdown import table
+
+
+def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any]) -> Path:
+    def cell(network: str, column: str) -> str:
+        return _summary(o for o in outcomes if (o.network, o.column) == (network, column))
+
+    main = []
+    for network in ACTIVATIONS:
+        title = NETWORKS[network][0]
+        main.append([title, *(cell(network, column) for column in COLUMNS)])
+        if network in PAPER:
+            main.append(
+                [f"*{title}, in the paper*", *(f"*{error:.2f}*" for error in PAPER[network])]
+            )
+    others = [network for network in NETWORKS if network == "polu" or network not in ACTIVATIONS]
+    ablations = [[NETWORKS[network][0], cell(network, ABLATED_ON)] for network in others]
+    sections = [
+        "# Comparison",
+        "Top-1 test error in percent at the epoch that did best on validation. With several seeds: "
+        "mean ± standard deviation (runs). `+` is with augmentation. Settings: "
+        + ", ".join(f"{name} {value}" for name, value in options.items())
+        + ".",
+        table(["activation", *COLUMNS], main),
+        table(["network", ABLATED_ON], ablations),
+        *(f"![{title}]({name})" for name, title in draw_plots(folder, outcomes)),
+    ]
+    write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+    return folder / "README.md"
+
+
+def _summary(outcomes: Iterable[Outcome]) -> str:
+    runs = [outcome.test_error for outcome in outcomes]
+    errors = [error for error in runs if error is not None]
+    parts = []
+    if errors:
+        spread = f" ± {statistics.stdev(errors):.2f} ({len(errors)})" if errors[1:] else ""
+        parts.append(f"{statistics.mean(errors):.2f}{spread}")
+    if len(errors) < len(runs):
+        parts.append(f"{len(runs) - len(errors)} of {len(runs)} diverged")
+    return ", ".join(parts) or "not run"
