@@ -16,7 +16,7 @@ import polu_export
 from benchmarks.networks import by_hand, random_nin, replace_polus, resnet18
 from benchmarks.rivals import Entry, Rivals, on_onnxruntime, plain_export
 from polu_export.compiler.fast import make_fast
-from polu_export.compiler.int8.build import build_int8
+from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.int8.search import prepare
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.frontend.canonical import canonicalize

@@ -117,9 +117,7 @@ def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -
             path = folder / name
             if name == names.INT8:
                 assert int8_data
-                quantized, int8 = quantize_within(
-                    traced.canonical.model, int8_data, contract, options.compact
-                )
+                quantized, int8 = quantize_within(traced.canonical.model, int8_data, contract)
                 _save_onnx(quantized, path)
                 gate, goldens[name] = replace(gate, int8=int8), int8_golden(path, golden)
             else:

@@ -15,7 +15,7 @@ from polu_export.errors import PoluError
 from polu_export.frontend.naming import module_paths, name_layers
 from polu_export.frontend.recognize import recognize
 from polu_export.graph.layers import VARIANT_KEY
-from polu_export.graph.tools import attribute, constant, item_shape, tidy
+from polu_export.graph.tools import constant, item_shape, tidy
 from polu_export.util.arrays import INPUT, OUTPUT
 from polu_ops import OP_TYPE, function
 
@@ -105,8 +105,8 @@ def _state_pool_edges(graph: ir.Graph) -> None:
     """Without padding there is none to count, but runtimes disagree on that in ceil mode."""
     for node in graph:
         unpadded = (
-            not any(attribute(node, "pads", ()))
-            and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+            not any(node.attributes.get_ints("pads", ()))
+            and node.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
         )
         if node.op_type == "AveragePool" and unpadded:
             node.attributes["count_include_pad"] = ir.AttrInt64("count_include_pad", 0)

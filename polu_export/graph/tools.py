@@ -23,13 +23,6 @@ tidy = ir.passes.Sequential(
 )
 
 
-class Operators(ir.tape.Tape):
-    """Records nodes as `op.Name(inputs, attribute=value)`, as the rewrite rules spell them."""
-
-    def __getattr__(self, op_type: str) -> Any:
-        return lambda *inputs, **attributes: self.op(op_type, inputs, attributes)
-
-
 def constant(value: ir.Value | None) -> Array | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
@@ -48,13 +41,6 @@ def producer(value: ir.Value) -> ir.Node:
     node = value.producer()
     assert node is not None
     return node
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    if found is None:
-        return default
-    return tuple(found.value) if found.type == ir.AttributeType.INTS else found.value
 
 
 def item_shape(value: ir.Value | None) -> tuple[int, ...] | None:

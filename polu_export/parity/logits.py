@@ -13,7 +13,7 @@ from polu_export.package.results import Limits, LogitResult
 from polu_export.util.arrays import Array, Floats, Runner
 
 # On inputs in 0 to 1. The first is about the rounding error of the least exact layer that we write.
-BULK_JITTER, TAIL_JITTER = 2e-6, 1e-4
+MEDIAN_JITTER, LARGEST_JITTER = 2e-6, 1e-4
 MARGIN = 4.0
 
 
@@ -36,7 +36,7 @@ def measure_limits(reference: Runner, inputs: Floats, expected: Floats) -> Limit
         # A network may ignore its input altogether, and its last layer still rounds.
         return float(MARGIN * moved + jitter / 4 * summary(np.abs(expected).max(axis=1)))
 
-    limits = Limits(limit(BULK_JITTER, np.median), limit(TAIL_JITTER, np.max))
+    limits = Limits(limit(MEDIAN_JITTER, np.median), limit(LARGEST_JITTER, np.max))
     if not np.isfinite([limits.bulk, limits.tail]).all():
         raise PoluError("the network itself gives non-finite logits (NaN or infinity)")
     return limits

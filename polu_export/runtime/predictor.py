@@ -91,9 +91,7 @@ class Predictor:
     def _read(self, picture: Picture | Array) -> Pixels | PoluError:
         try:
             if isinstance(picture, np.ndarray):
-                with explained(
-                    "an array must be [height, width, 3] uint8; logits() takes batches"
-                ):
+                with explained("an array must be [height, width, 3] uint8; logits() takes batches"):
                     return read_image(Image.fromarray(picture), self.contract.image_size)
             return read_image(picture, self.contract.image_size)
         except PoluError as error:

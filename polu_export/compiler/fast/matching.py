@@ -1,33 +1,21 @@
 """What the rewrite rules share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript.rewriter import MatchResult
 
 from polu_export.graph.layers import NHWC
 from polu_export.graph.tools import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
-    attribute,
     constant,
     item_shape,
     producer,
 )
+from polu_export.graph.windows import window_of
 from polu_export.util.arrays import Array
 from polu_ops import DOMAIN
-
-
-def unless(objection: Callable[..., str | None]) -> Callable[..., MatchResult]:
-    """Make a rule's condition from a function that says why the rule does not apply."""
-
-    def condition(_context: object, **values: Any) -> MatchResult:
-        reason = objection(**values)
-        return MatchResult().fail(reason) if reason else MatchResult()
-
-    return condition
 
 
 def match_conv(op: Any, x: Any) -> Any:
@@ -61,10 +49,10 @@ def not_plain_conv(x: ir.Value, conv: ir.Value) -> str | None:
         return "the input is not a float32 image of known size"
     if computed_weights(conv):
         return "the weights are computed"
-    steps = {*attribute(node, "strides", ()), *attribute(node, "dilations", ())}
-    if steps - {1} or attribute(node, "group", 1) != 1:
+    window = window_of(node)
+    if max(*window.strides, *window.dilations, node.attributes.get_int("group", 1)) > 1:
         return "it is strided, dilated or grouped"
-    return None if attribute(node, "auto_pad", "NOTSET") == "NOTSET" else "its padding is implicit"
+    return None
 
 
 def channels_last(op: Any, x: ir.Value) -> Any:

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.compiler.int8.coding import Range
-from polu_export.compiler.int8.fourier import Fourier
 from polu_export.compiler.int8.operators import activation_of, linear_weights
-from polu_export.graph.tools import Operators, serialize
+from polu_export.compiler.int8.parameters import Range
+from polu_export.graph.tools import serialize
 from polu_export.runtime.session import open_session
 from polu_export.util.arrays import INPUT, Floats, other_axes
 
@@ -19,10 +18,6 @@ def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Range]:
     nodes = [node for node in model.graph if linear_weights(node) or activation_of(node)]
     ends = {value for node in nodes for value in (node.inputs[0], node.outputs[0])}
     outputs = [value for node in model.graph for value in node.outputs if value in ends]
-    probes = Operators()
-    for fourier in filter(None, map(Fourier.of, nodes)):
-        outputs += fourier.probe(probes)
-    model.graph.extend(probes.nodes)
     model.graph.outputs[:] = outputs
     session = open_session(serialize(model))
     order = [INPUT, *(str(value.name) for value in outputs)]

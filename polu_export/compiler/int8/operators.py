@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.graph.tools import attribute, channel_values, constant, item_shape
+from polu_export.graph.tools import channel_values, constant, item_shape
+from polu_export.graph.windows import window_of
 from polu_export.util.arrays import Array
 from polu_ops import OP_TYPE, reference
 from polu_ops.function import variant_of
@@ -27,11 +28,10 @@ def activation_of(node: ir.Node) -> Callable[[Array], Array] | None:
         case "Relu":
             return lambda x: np.maximum(x, 0)
         case "LeakyRelu":
-            return lambda x: np.where(x < 0, x * attribute(node, "alpha", 0.01), x)
+            return lambda x: np.where(x < 0, x * node.attributes.get_float("alpha", 0.01), x)
         case "Elu":
-            return lambda x: np.where(
-                x < 0, attribute(node, "alpha", 1.0) * np.expm1(x.clip(max=0)), x
-            )
+            alpha = node.attributes.get_float("alpha", 1.0)
+            return lambda x: np.where(x < 0, alpha * np.expm1(x.clip(max=0)), x)
     return None
 
 
@@ -49,10 +49,10 @@ def linear_weights(node: ir.Node) -> tuple[Array, Array] | None:
         return None
     kernel = weights[0]
     if node.op_type != "Conv":
-        scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
-        if len(shape) != 1 or kernel.ndim != 2 or scaled or attribute(node, "transA"):
+        scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+        if len(shape) != 1 or kernel.ndim != 2 or scaled or node.attributes.get_int("transA"):
             return None
-        kernel = (kernel if attribute(node, "transB") else kernel.T)[:, :, None, None]
+        kernel = (kernel if node.attributes.get_int("transB") else kernel.T)[:, :, None, None]
     return kernel, np.broadcast_to(weights[1].ravel() if weights[1:] else 0.0, len(kernel))
 
 
@@ -62,11 +62,9 @@ def tap_coverage(node: ir.Node, kernel: Array) -> Array:
     if node.op_type != "Conv":
         return np.ones(taps)
     sizes, outputs = (item_shape(value) or () for value in (node.inputs[0], node.outputs[0]))
+    window = window_of(node)
     for axis, count in enumerate(taps):
-        stride, dilation, pad = (
-            attribute(node, name, [default] * len(taps))[axis]
-            for name, default in (("strides", 1), ("dilations", 1), ("pads", 0))
-        )
-        at = np.arange(count)[:, None] * dilation + np.arange(outputs[axis + 1]) * stride - pad
+        starts = np.arange(outputs[axis + 1]) * window.strides[axis] - window.before[axis]
+        at = np.arange(count)[:, None] * window.dilations[axis] + starts
         coverage = np.multiply.outer(coverage, ((at >= 0) & (at < sizes[axis + 1])).mean(axis=1))
     return coverage

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.compiler.fast import SHARED, make_fast, rewrite
-from polu_export.compiler.int8.build import build_int8
+from polu_export.compiler.fast import SHARED, make_fast
 from polu_export.compiler.int8.calibrate import calibrate
-from polu_export.compiler.int8.coding import Range
-from polu_export.compiler.int8.fourier import Fourier
 from polu_export.compiler.int8.operators import linear_weights
+from polu_export.compiler.int8.parameters import Range
+from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.data.open import Dataset, open_dataset
 from polu_export.errors import MismatchError, PoluError, explained
+from polu_export.graph.rules import transformed
 from polu_export.graph.tools import serialize
 from polu_export.package.manifest import Contract, Int8Result
 from polu_export.runtime.engine import Engine
@@ -57,7 +57,7 @@ def prepare(
     model: ir.Model, batches: Iterable[Floats]
 ) -> tuple[ir.Model, dict[str, Range], list[str]]:
     """The graph to quantise, its ranges on `batches`, and the layers that can be int8."""
-    model = rewrite(model, SHARED)
+    model = transformed(model, SHARED)
     layers = [str(node.outputs[0].name) for node in model.graph if linear_weights(node)]
     if not layers:
         raise PoluError("the network has no convolution or hidden dense layer to quantise")
@@ -66,12 +66,9 @@ def prepare(
 
 
 def quantize_within(
-    model: ir.Model, data: Int8Data, contract: Contract, compact: bool
+    model: ir.Model, data: Int8Data, contract: Contract
 ) -> tuple[ir.Model, Int8Result]:
-    """Quantise everything in its fastest form or, with `compact`, in its smallest.
-
-    Past the budget, make every convolution direct, then keep up to half of the layers in float.
-    """
+    """Quantise everything. Past the budget, keep up to half of the layers in float."""
     held_out, labels = data.held_out, None
     if held_out.labels is not None:
         labels = held_out.labels_for(contract.classes, contract.class_count)
@@ -86,17 +83,12 @@ def quantize_within(
     prepared, ranges, layers = prepare(model, contract.batches(data.calibration, batch))
     expected = answers(make_fast(model), "Running the float model")
     half = len(layers) // 2
-    attempts = [
-        (kept, False) for kept in sorted({0, half, *(2**i for i in range(half.bit_length()))})
-    ]
-    if not compact and any(map(Fourier.of, prepared.graph)):
-        attempts.insert(0, (0, True))
     results = []
-    for kept, fourier in attempts:
+    for kept in sorted({0, half, *(2**i for i in range(half.bit_length()))}):
         if kept == 1:
             layers = _by_sensitivity(prepared, ranges, layers, data.calibration, contract)
         with explained("cannot quantise the network"):
-            candidate = build_int8(prepared, ranges, layers[kept:], fourier=fourier)
+            candidate = build_int8(prepared, ranges, layers[kept:])
         actual = answers(candidate, "Running the int8 model")
         agreement = float(100 * np.mean(actual == expected))
         result = Int8Result(
@@ -124,7 +116,7 @@ def _by_sensitivity(
     images = data.sample(_SENSITIVITY_IMAGES)
 
     def logits(chosen: list[str]) -> Array:
-        engine = Engine(serialize(build_int8(model, ranges, chosen, fourier=False)))
+        engine = Engine(serialize(build_int8(model, ranges, chosen)))
         return run_dataset(engine, images, contract, "Ranking layers")
 
     expected = logits([])

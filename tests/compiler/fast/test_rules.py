@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 
-from polu_export.compiler.fast import input_scale, make_fast, pointwise, pooling, rewrite, winograd
+from polu_export.compiler.fast import input_scale, make_fast, pointwise, pooling, winograd
+from polu_export.graph.rules import rewrites, transformed
 from tests.helpers import normal, op_types, parse, run
 
 A = np.linspace(0.2, 0.9, 4)[:, None, None]
+EDGES = [pooling.MaxPoolEdges, pooling.AveragePoolEdges]
 POLU = "polu.PoLU<mirrored=0>"
 
 
 def rewritten(rules, body, shape, **weights):
     before = parse(body, shape, **weights)
-    after = rewrite(before, [rules]) if rules else make_fast(before)
+    after = transformed(before, [rewrites(*rules)]) if rules else make_fast(before)
     x = normal(3, *shape, seed=9)
     expected = run(before, x, level="none")
     np.testing.assert_allclose(run(after, x), expected, atol=5e-5 * np.abs(expected).max())
@@ -22,7 +24,7 @@ def rewritten(rules, body, shape, **weights):
 @pytest.mark.parametrize(("mirrored", "first"), [(0, "MaxPool"), (1, "PoLU")])
 def test_max_pool_goes_before_signed_polu_only(mirrored, first):
     body = f"p = polu.PoLU<mirrored={mirrored}>(x, a) y = MaxPool<kernel_shape=[2,2]>(p)"
-    assert op_types(rewritten(pooling.max_pool_first, body, (4, 5, 5), a=A))[0] == first
+    assert op_types(rewritten([pooling.MaxPoolFirst], body, (4, 5, 5), a=A))[0] == first
 
 
 @pytest.mark.parametrize(
@@ -36,13 +38,13 @@ def test_max_pool_goes_before_signed_polu_only(mirrored, first):
 )
 def test_mirrored_polu_goes_after_the_pools_of_both_extremes(mirrored, window, fires):
     body = f"p = polu.PoLU<mirrored={mirrored}>(x, a) y = MaxPool<kernel_shape=[3,3], {window}>(p)"
-    after = rewritten(pooling.extremes_first, body, (4, 9, 10), a=A)
+    after = rewritten([pooling.ExtremesFirst], body, (4, 9, 10), a=A)
     assert op_types(after).count("MaxPool") == 1 + fires
 
 
 def test_max_pool_stays_when_the_activation_has_another_use():
     body = f"p = {POLU}(x, a) m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(p) y = Add(m, p)"
-    assert op_types(rewritten(pooling.max_pool_first, body, (4, 5, 5), a=A))[0] == "PoLU"
+    assert op_types(rewritten([pooling.MaxPoolFirst], body, (4, 5, 5), a=A))[0] == "PoLU"
 
 
 @pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
@@ -50,20 +52,18 @@ def test_max_pool_stays_when_the_activation_has_another_use():
 @pytest.mark.parametrize("pad", [0, 1])
 def test_ceil_mode_becomes_padding(pool, size, pad):
     body = f"y = {pool}<kernel_shape=[3,3], strides=[2,2], ceil_mode=1, pads=[{pad},0,{pad},0]>(x)"
-    assert (
-        "ceil_mode" not in rewritten(pooling.explicit_edges, body, (2, *size)).graph[0].attributes
-    )
+    assert "ceil_mode" not in rewritten(EDGES, body, (2, *size)).graph[0].attributes
 
 
 def test_ceil_mode_stays_when_padding_counts():
     body = "y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1, pads=[1,1,1,1], count_include_pad=1>(x)"  # noqa: E501
-    assert "ceil_mode" in rewritten(pooling.explicit_edges, body, (2, 8, 8)).graph[0].attributes
+    assert "ceil_mode" in rewritten(EDGES, body, (2, 8, 8)).graph[0].attributes
 
 
 @pytest.mark.parametrize(("scale", "folded"), [(A, True), (A.ravel(), False)])
 def test_only_a_scale_per_channel_folds(scale, folded):
     body = "d = Div(x, s) y = Conv<pads=[1,1,1,1]>(d, w)"
-    after = rewritten(input_scale.rules, body, (4, 4, 4), s=scale, w=normal(5, 4, 3, 3))
+    after = rewritten([input_scale.FoldInputScale], body, (4, 4, 4), s=scale, w=normal(5, 4, 3, 3))
     assert ("Div" not in op_types(after)) == folded
 
 
@@ -78,7 +78,9 @@ def test_only_a_scale_per_channel_folds(scale, folded):
 )
 def test_pointwise_convolutions(attributes, inputs, fires):
     body = f"c = Conv{attributes}(x, w, b) y = {POLU}(c, a)"
-    after = rewritten(pointwise.rules, body, (4, 3, 5), w=normal(4, inputs, 1, 1), b=normal(4), a=A)
+    after = rewritten(
+        [pointwise.PointwiseAsGemm], body, (4, 3, 5), w=normal(4, inputs, 1, 1), b=normal(4), a=A
+    )
     assert ("Gemm" in op_types(after)) == fires
 
 
@@ -87,6 +89,7 @@ def test_pointwise_convolutions(attributes, inputs, fires):
     [
         (5, (16, 16), "pads=[2,2,2,2]", True),
         (5, (17, 22), "pads=[0,1,2,3]", True),
+        (5, (16, 16), 'auto_pad="SAME_UPPER"', True),
         (5, (8, 9), "pads=[2,2,2,2]", True),
         (3, (15, 18), "pads=[1,1,1,1]", True),
         (3, (8, 8), "pads=[1,1,1,1]", False),
@@ -98,7 +101,9 @@ def test_pointwise_convolutions(attributes, inputs, fires):
 )
 def test_winograd(taps, size, attributes, fires):
     weights = {"w": normal(64, 96, taps, taps), "b": normal(64)}
-    after = rewritten(winograd.rules, f"y = Conv<{attributes}>(x, w, b)", (96, *size), **weights)
+    after = rewritten(
+        [winograd.Winograd], f"y = Conv<{attributes}>(x, w, b)", (96, *size), **weights
+    )
     assert ("Conv" not in op_types(after)) == fires
 
 

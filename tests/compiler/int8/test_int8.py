@@ -13,19 +13,19 @@ from torch import nn
 import polu_export
 from benchmarks.networks import randomize, resnet18
 from polu_export import MismatchError, PoLU, PoluError, Predictor
-from polu_export.compiler.int8 import coding, fourier
-from polu_export.compiler.int8.build import build_int8
-from polu_export.compiler.int8.coding import Coding, Range, round_kernel
+from polu_export.compiler.int8 import parameters
+from polu_export.compiler.int8.parameters import Quantization, Range, round_kernel
+from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.int8.search import divide_data, prepare
 from tests.helpers import canonical, normal, run, write_folder
 
 
 def test_zero_lies_on_an_edge_and_the_range_is_covered():
     low, high = np.array([-3.0, 0.5, -7, 2]), np.array([5.0, 9, -1, 2])
-    coding = Coding.by_channel(Range(low, high, low))
-    assert (coding.offset % 1 == 0.5).all()
-    assert (coding.levels()[0] - coding.scale / 2 <= low).all()
-    assert (coding.levels()[-1] + coding.scale / 2 >= high).all()
+    quantization = Quantization.by_channel(Range(low, high, low))
+    assert (quantization.offset % 1 == 0.5).all()
+    assert (quantization.levels()[0] - quantization.scale / 2 <= low).all()
+    assert (quantization.levels()[-1] + quantization.scale / 2 >= high).all()
 
 
 def test_rounded_kernels_cannot_saturate_and_keep_their_sums():
@@ -158,18 +158,13 @@ def test_it_is_right_without_vnni(package, tmp_path, monkeypatch):
     x[0] = 1
     np.save(tmp_path / "x.npy", x)
     paths = [shutil.copy(package / "model.int8.onnx", tmp_path / "package.onnx")]
-    with monkeypatch.context() as patch:
-        patch.setattr(fourier, "_MAX_COST", np.inf)
-        paths.append(tmp_path / "fourier.onnx")
-        ir.save(build_int8(*prepare(model, [x])), paths[-1])
-    for largest in (coding.MAX_WEIGHT, 127):
-        monkeypatch.setattr(coding, "MAX_WEIGHT", largest)
+    for largest in (parameters.MAX_WEIGHT, 127):
+        monkeypatch.setattr(parameters, "MAX_WEIGHT", largest)
         paths.append(tmp_path / f"{largest}.onnx")
         ir.save(build_int8(*prepare(model, [x])), paths[-1])
     command = [qemu, "-cpu", "Haswell", sys.executable, "-c", REPLAY, tmp_path / "x.npy", *paths]
     subprocess.run(command, check=True, capture_output=True)
-    packaged, by_fourier, ours, full_range = (np.load(f"{path}.npy") for path in paths)
+    packaged, ours, full_range = (np.load(f"{path}.npy") for path in paths)
     np.testing.assert_allclose(packaged, Predictor(package, "int8").logits(x), atol=5e-3)
     np.testing.assert_allclose(ours, run(model, x), atol=0.1)
-    np.testing.assert_allclose(by_fourier, run(model, x), atol=0.1)
     assert np.abs(full_range - run(model, x)).max() > 5  # So this processor does saturate.

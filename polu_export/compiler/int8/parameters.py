@@ -24,21 +24,21 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Coding:
+class Quantization:
     """A code stands for (code - offset) * scale. Both hold one value, or one per channel."""
 
     scale: Array
     offset: Array
 
     @classmethod
-    def uniform(cls, seen: Range) -> "Coding":
+    def uniform(cls, seen: Range) -> "Quantization":
         """One scale for the tensor, with zero exact, as a convolution's padded input needs."""
         low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 0)
         scale = np.array([max(high - low, _SMALLEST_SPAN) / 255], np.float32)
         return cls(scale, np.rint(-low / scale))
 
     @classmethod
-    def by_channel(cls, seen: Range) -> "Coding":
+    def by_channel(cls, seen: Range) -> "Quantization":
         """A scale for each channel, with zero on the edge between two codes.
 
         PoLU is steepest just below zero. No code then mixes the two sides.
@@ -53,7 +53,7 @@ class Coding:
         return len(self.scale) == 1 and float(self.offset[0]).is_integer()
 
     def literals(self, op: Any) -> tuple[Any, Any]:
-        """The scale and the zero point of a uniform coding."""
+        """The scale and the zero point of a uniform quantization."""
         return literal(op, self.scale[0]), literal(op, self.offset[0], np.uint8)
 
     def levels(self) -> Array:
@@ -66,9 +66,9 @@ class Coding:
 
 
 @dataclass(frozen=True)
-class Coded:
+class Quantized:
     codes: ir.Value
-    coding: Coding
+    quantization: Quantization
 
 
 def round_kernel(kernel: Array, least_step: Array, coverage: Array) -> tuple[Array, Array]:
