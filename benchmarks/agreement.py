@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import click
+from polu_export.runtime.files import open_runner
+from polu_export.runtime.torch_files import torch_runner
 
 import polu_export
 from polu_export.data.open import open_dataset
 from polu_export.package.read import open_package
 from polu_export.runtime.evaluate import top_classes
-from polu_export.runtime.files import open_runner
-from polu_export.runtime.torch_files import torch_runner
 from polu_export.util.markdown import table
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import click
 import numpy as np
 from PIL import Image
+from polu_export.runtime.bench import interleave
+from polu_export.runtime.session import bare_runner
 
 import polu_export
 from benchmarks.networks import random_nin
 from polu_export.data.synthetic import synthetic_inputs
-from polu_export.runtime.bench import interleave
-from polu_export.runtime.session import bare_runner
 from polu_export.util.markdown import table
 
 # The large network has ten times the multiplications, and ten times the classes.

@@ -8,6 +8,8 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
+from polu_export.parity.check import check_package
+from polu_export.util.quiet import quiet
 
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, seed_fault, wrong_int8_table
@@ -16,9 +18,7 @@ from polu_export import MismatchError
 from polu_export.api.against import reference_from
 from polu_export.frontend.source import Hints
 from polu_export.package.read import open_package
-from polu_export.parity.check import check_package
 from polu_export.util.markdown import table
-from polu_export.util.quiet import quiet
 
 CASES = [(name, fault) for fault in FLOAT_FAULTS for name in ("model.onnx", "model.fast.onnx")]
 CASES.append(("model.int8.onnx", wrong_int8_table))

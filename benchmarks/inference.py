@@ -10,6 +10,9 @@ import click
 import numpy as np
 import onnx
 import torch
+from polu_export.compiler.int8.search import prepare
+from polu_export.runtime.bench import interleave
+from polu_export.util.quiet import quiet
 from torch import nn
 
 import polu_export
@@ -17,15 +20,12 @@ from benchmarks.networks import by_hand, random_nin, replace_polus, resnet18
 from benchmarks.rivals import Entry, Rivals, on_onnxruntime, plain_export
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.int8.rebuild import build_int8
-from polu_export.compiler.int8.search import prepare
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.frontend.canonical import canonicalize
 from polu_export.frontend.source import Source
 from polu_export.frontend.trace import trace
 from polu_export.graph.tools import serialize
-from polu_export.runtime.bench import interleave
 from polu_export.util.markdown import table
-from polu_export.util.quiet import quiet
 
 NETWORKS = {
     "sample": (lambda: polu_export.load(Path(__file__).parent.parent / "samples" / "model.pt"), 32),

@@ -17,10 +17,10 @@ import onnxslim
 import openvino as ov
 import torch
 from onnxruntime import quantization
+from polu_export.runtime.session import bare_runner
 from torch import nn
 
 from polu_export.runtime.engine import Engine
-from polu_export.runtime.session import bare_runner
 from polu_export.util.arrays import Floats, Runner
 
 # name, precision, and a function that builds the runner

@@ -7,12 +7,12 @@ from functools import partial
 import click
 import numpy as np
 import torch
+from polu_export.runtime.bench import interleave
+from polu_export.training.recipe import make_settings
 
 from benchmarks.networks import by_hand, replace_polus
 from polu_export import NIN
-from polu_export.runtime.bench import interleave
 from polu_export.training.hardware import Hardware, claim_hardware
-from polu_export.training.recipe import make_settings
 from polu_export.training.step import Stepper
 from polu_export.util.markdown import table
 

@@ -12,6 +12,10 @@ class MismatchError(PoluError):
     """A model was checked and found wrong. The command line exits with 1."""
 
 
+class ConflictError(PoluError):
+    """A flag contradicts what a model says of itself."""
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """A library's message, fit to follow a colon."""
     if isinstance(error, OSError) and error.strerror:

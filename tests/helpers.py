@@ -8,13 +8,15 @@ import onnx.parser
 import onnx_ir as ir
 from PIL import Image
 
+from polu_export.data.transform import Transform
 from polu_export.frontend.canonical import canonicalize
 from polu_export.graph.tools import serialize
-from polu_export.runtime.session import bare_runner
+from polu_export.runtime.backends.onnx import Session
 from polu_ops import function
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ("blue", "green", "red")
+UNIT = {"mean": 0, "std": 1}  # for a network that takes pixels in 0 to 1
 
 
 def parse(body, shape, **weights):
@@ -33,11 +35,11 @@ def parse(body, shape, **weights):
 
 def canonical(body, shape, **weights):
     model = ir.passes.common.InlinePass()(parse(body, shape, **weights)).model
-    return canonicalize(ir.to_proto(model))
+    return canonicalize(model)
 
 
 def run(model, x, level="all"):
-    return bare_runner(serialize(model), level=level)(np.asarray(x, np.float32))
+    return Session(serialize(model), level=level)(np.asarray(x, np.float32))
 
 
 def op_types(model):
@@ -46,6 +48,10 @@ def op_types(model):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def pixels_of(dataset, size):
+    return np.concatenate(list(dataset.batches(Transform.of(size))))
 
 
 def picture(label, random, size=16):

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import ROOT
 
 # Each part of `polu_export` may import only from the parts before it.
-ORDER = """errors util data formats graph models package runtime compiler parity frontend training
+ORDER = """errors util data formats graph package models runtime compiler parity frontend training
 api testing __init__"""
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 

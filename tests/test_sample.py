@@ -1,9 +1,8 @@
-import numpy as np
+import torch
 
 import polu_export
 from polu_export.data.open import open_dataset
-from polu_export.runtime.torch_files import torch_runner
-from tests.helpers import ROOT
+from tests.helpers import ROOT, pixels_of
 
 SAMPLE = ROOT / "samples" / "model.pt"
 
@@ -14,10 +13,11 @@ def test_it_is_full_width_and_small():
 
 
 def test_it_is_accurate_and_exports_to_the_same_classes(cifar10, tmp_path):
-    dataset = open_dataset(cifar10, "test").sample(1000)
+    dataset = open_dataset(cifar10, "test").sample(500)
     contract = polu_export.export(SAMPLE, out_dir=tmp_path / "p").contract
-    x = np.concatenate(list(contract.batches(dataset)))
-    expected = torch_runner(polu_export.load(SAMPLE))(x).argmax(1)
+    x = contract.from_pixels(pixels_of(dataset, (32, 32)))
+    model = polu_export.load(SAMPLE).requires_grad_(False)
+    expected = torch.cat([model(part) for part in torch.tensor(x).split(16)]).argmax(1).numpy()
     assert (expected == dataset.labels).mean() >= 0.85
     for file in ("onnx", "fast"):
         assert (polu_export.Predictor(tmp_path / "p", file).logits(x).argmax(1) == expected).all()

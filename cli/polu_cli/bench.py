@@ -5,31 +5,25 @@ from typing import Any
 
 import click
 
-from polu_cli import options
-from polu_cli.output import megabytes, print_json, print_table
+from polu_cli import options, process
+from polu_cli.output import megabytes, print_json, print_table, say, warn
+from polu_export.api.options import BenchOptions, FileChoice
+from polu_export.runtime.options import RunOptions
 
 
 @click.command("bench")
 @click.argument("package", metavar="DIR", type=options.PATH)
-@click.option("--data", metavar="PATH", help="Also measure accuracy on these images.")
-@click.option("--limit", type=options.COUNT, help="Use only this many of them.")
-@click.option("--file", "files", multiple=True, help=f"Time only these models: {options.FILES}.")
-@click.option("--batch", type=options.COUNT, default=64, show_default=True, help="For throughput.")
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0, 3600),
-    default=2.0,
-    show_default=True,
-    help="For each figure.",
-)
-@options.provider
-@options.threads
+@options.of(BenchOptions, FileChoice, RunOptions)
 @options.as_json
 def command(package: Path, as_json: bool, **flags: Any) -> None:
     """Latency, throughput, size and accuracy of each file on this machine."""
-    from polu_export.runtime.bench import bench
+    process.limit_torch(flags["threads"])
+    from polu_export.api.bench import bench
 
-    results = bench(package, **flags)
+    results, skipped = bench(package, **options.given(flags))
+    caveats = {r.accuracy.warning for r in results if r.accuracy and r.accuracy.warning}
+    for line in [*(f"{name} was not run: {why}." for name, why in skipped.items()), *caveats]:
+        (warn if as_json else say)(line)
     if as_json:
         print_json(results)
         return

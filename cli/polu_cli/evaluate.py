@@ -1,28 +1,29 @@
 """`polu-export eval`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from polu_cli import options
-from polu_cli.output import print_json, say
+from polu_cli import options, process
+from polu_cli.output import print_json, say, warn
+from polu_export.api.options import EvalOptions
+from polu_export.frontend.hints import Hints
+from polu_export.runtime.options import RunOptions
 
 
 @click.command("eval")
-@click.argument("source", metavar="MODEL|DIR", type=options.PATH)
+@click.argument("source", metavar="MODEL|DIR")
 @click.option("--data", metavar="PATH", required=True, help="Labelled images; their test split.")
-@click.option("--limit", type=options.COUNT, help="Use only this many images.")
-@options.file
-@options.threads
 @options.as_json
-@options.hints
-def command(source: Path, as_json: bool, **flags: Any) -> None:
+@options.of(EvalOptions, RunOptions, Hints)
+def command(source: str, data: str, as_json: bool, **flags: Any) -> None:
     """Top-1 and top-5 accuracy of a checkpoint or of any file in a package."""
+    process.limit_torch(flags["threads"])
     from polu_export.api.evaluate import evaluate
 
-    result = evaluate(source, **options.given(flags))
+    result = evaluate(source, data, describe=warn if as_json else say, **options.given(flags))
     if as_json:
         print_json(result)
     else:
-        say(f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}% on {result.images} images")
+        caveat = f" ({result.warning})" if result.warning else ""
+        say(f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}% on {result.images} images{caveat}")

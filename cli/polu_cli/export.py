@@ -5,38 +5,50 @@ from typing import Any
 
 import click
 
-from polu_cli import options
+from polu_cli import options, process
 from polu_cli.check import print_report
 from polu_cli.output import say
+from polu_export.api.options import ExportOptions
+from polu_export.compiler.options import CompileOptions
+from polu_export.frontend.hints import Hints
+from polu_export.package.artifacts import ARTIFACTS, FLAGS
+
+
+def _format(flag: str) -> options.Decorator:
+    writes = [
+        a.name + "".join(f" with --{other}" for other in a.flags[1:])
+        for a in ARTIFACTS
+        if a.flags[0] == flag
+    ]
+    needs = " Needs --data." * FLAGS[flag].needs_data
+    return click.option(f"--{flag}", is_flag=True, help=f"Write {' and '.join(writes)}.{needs}")
 
 
 @click.command("export")
-@click.argument("source", metavar="MODEL", type=options.PATH)
+@click.argument("source", metavar="MODEL")
 @click.option("-o", "--output", type=options.PATH, default="model_export", show_default=True)
-@click.option("--onnx", is_flag=True, help="model.onnx and model.fast.onnx (the default).")
-@click.option("--int8", is_flag=True, help="Also model.int8.onnx; needs --data.")
-@click.option("--torchscript", is_flag=True, help="model.torchscript.")
-@click.option("--pt2", is_flag=True, help="model.pt2.")
-@click.option("--data", metavar="PATH", help="Real images, for parity and int8. None is stored.")
-@click.option(
-    "--max-drop", default=0.5, show_default=True, help="Points of top-1 that int8 may lose."
-)
-@click.option("--compact", is_flag=True, help="Smaller, slower files: no transformed kernels.")
-@options.hints
-def command(source: Path, output: Path, **flags: Any) -> None:
-    """Write a verified package for a model."""
+@options.together([_format(flag) for flag in FLAGS])
+@options.of(ExportOptions, CompileOptions, Hints)
+def command(source: str, output: Path, **flags: Any) -> None:
+    """Write a verified package for a model file, or for a published model as hf:NAME."""
     from polu_export.frontend.kinds import identify
 
     identify(source)  # Name a wrong file before torch takes seconds to load.
+    process.limit_torch(None)
 
-    from polu_export.api.export import Options, write_package
-    from polu_export.frontend.source import Hints
+    from polu_export.api.export import export
 
-    chosen = Options(**{name: flags.pop(name) for name in Options.__dataclass_fields__})
-    manifest = write_package(source, Hints(**flags), output, chosen)
+    manifest = export(source, None, output, **options.given(flags))
+    contract = manifest.contract
     print_report(manifest.parity)
-    if manifest.int8:
-        say(f"int8: {manifest.int8.describe()}")
+    for key, result in manifest.accuracy.items():
+        say(f"{key}: {result.describe()}")
     for name in manifest.near_misses:
         say(f"{name} resembles PoLU but computes something else, so it was left as it is")
-    say(f"Wrote {output}. Input: {manifest.contract.describe()}.")
+    say(f"Input: {contract.describe()}.")
+    if contract.transform and contract.unit_range:
+        say(f"Pictures: {contract.transform.describe()}.")
+    elif contract.transform:
+        say("Pictures: none, until you export with --mean and --std.")
+    say(f"Output: {contract.describe_output()}.")
+    say(f"Wrote {output}.")

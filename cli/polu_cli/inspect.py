@@ -1,23 +1,23 @@
 """`polu-export inspect`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 from polu_cli import options
 from polu_cli.output import megabytes, print_json, print_table, say
+from polu_export.frontend.hints import Hints
 
 
 @click.command("inspect")
-@click.argument("source", metavar="MODEL|DIR", type=options.PATH)
+@click.argument("source", metavar="MODEL|DIR")
 @options.as_json
-@options.hints
-def command(source: Path, as_json: bool, **hints: Any) -> None:
+@options.of(Hints)
+def command(source: str, as_json: bool, **hints: Any) -> None:
     """Describe a checkpoint, an ONNX file or a package."""
     from polu_export.api.inspect import describe
 
-    found = describe(source, options.given(hints))
+    found = describe(source, **options.given(hints))
     if as_json:
         print_json(found)
         return
@@ -28,6 +28,9 @@ def command(source: Path, as_json: bool, **hints: Any) -> None:
         ),
         "variant": found.variant or "no PoLU",
         "input": found.input,
+        "pictures": found.pictures,
+        "output": found.output,
+        "of a kind that this release does not know": ", ".join(found.unknown),
         "classes": ", ".join(classes[:20])
         + (f" and {len(classes) - 20} more" if classes[20:] else ""),
     } | {name: megabytes(size) for name, size in found.sizes.items()}
@@ -37,7 +40,12 @@ def command(source: Path, as_json: bool, **hints: Any) -> None:
     if found.exponents:
         say()
         rows = [
-            [e.layer, e.count, *(f"{v:.3f}" for v in (e.lowest, e.mean, e.highest))]
+            [
+                e.layer,
+                e.count,
+                *(f"{v:.3f}" for v in (e.lowest, e.mean, e.highest)),
+                f"{e.negative_share:.1%}",
+            ]
             for e in found.exponents
         ]
-        print_table(["layer", "exponents", "lowest", "mean", "highest"], rows)
+        print_table(["layer", "exponents", "lowest", "mean", "highest", "negative share"], rows)

@@ -3,12 +3,15 @@
 import os
 import signal
 import sys
+from typing import Any
 
 import click
 
-from polu_cli import bench, check, compare, evaluate, export, inspect, predict, train
+from polu_cli import bench, check, compare, evaluate, export, inspect, predict, process, train
 from polu_cli.output import warn
 from polu_export.errors import MismatchError, PoluError, one_line
+
+CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 class _ExportByDefault(click.Group):
@@ -16,6 +19,15 @@ class _ExportByDefault(click.Group):
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
             args = ["export", *args]
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # click would exit with 1, which CI reads as a mismatch.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return CLOSED_PIPE
+        return code
 
 
 @click.group(
@@ -39,6 +51,7 @@ def cli() -> None:
 
 
 def main(args: list[str] | None = None) -> None:
+    process.take_over()
     sys.exit(run(args))
 
 
@@ -46,7 +59,8 @@ def run(args: list[str] | None) -> int:
     # A cancelled CI job sends SIGTERM, and should leave as little behind as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return int(cli.main(args, "polu-export", standalone_mode=False) or 0)
+        with process.quiet():
+            return int(cli.main(args, "polu-export", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         return 2
@@ -56,7 +70,7 @@ def run(args: list[str] | None) -> int:
     except PoluError as error:
         warn(f"error: {error}")
         return 1 if isinstance(error, MismatchError) else 2
-    except Exception as error:  # Python would exit with 1, which CI reads as a mismatch.
+    except (Exception, SystemExit) as error:  # Either would exit with 1.
         if os.environ.get("POLU_EXPORT_DEBUG"):
             raise
         warn(f"error: {type(error).__name__}: {one_line(error)} (POLU_EXPORT_DEBUG=1 shows where)")

@@ -1,6 +1,8 @@
 """Printing. Users' text stays text: no escape sequences, no formulas."""
 
+import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import click
 
@@ -12,7 +14,8 @@ def say(line: str = "") -> None:
 
 
 def warn(line: str) -> None:
-    click.echo(printable(line), err=True)
+    with suppress(BrokenPipeError):
+        click.echo(printable(line), err=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,9 +26,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_json(value: object) -> None:
-    from polu_export.api.reports.machine import to_json
+    """ASCII only, with null for a figure that is not finite."""
+    import msgspec
 
-    click.echo(to_json(value))
+    text = json.dumps(msgspec.to_builtins(value, enc_hook=str))
+    click.echo(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
 
 
 def megabytes(size: int) -> str:

@@ -7,8 +7,11 @@ from typing import Any
 
 import click
 
-from polu_cli import options
+from polu_cli import options, process
 from polu_cli.output import print_json, say, warn
+from polu_export.api.options import EvalOptions
+from polu_export.runtime.options import RunOptions
+from polu_export.util.progress import progress
 from polu_export.util.text import spreadsheet_text
 
 
@@ -16,33 +19,33 @@ from polu_export.util.text import spreadsheet_text
 @click.argument("package", metavar="DIR", type=options.PATH)
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True, type=options.PATH)
 @click.option(
-    "--top", type=options.COUNT, default=1, show_default=True, help="Classes per picture."
+    "--top", type=click.IntRange(min=1), default=1, show_default=True, help="Classes per picture."
 )
-@options.file
-@options.provider
-@options.threads
+@options.of(EvalOptions, RunOptions, without=["limit"])
 @options.as_json
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(
     package: Path, images: tuple[Path, ...], top: int, as_json: bool, as_csv: bool, **runtime: Any
 ) -> int:
     """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
-    from polu_export.data.images import expand_folders
+
+    process.limit_torch(runtime["threads"])
+    from polu_export.data.tree import find_pictures
     from polu_export.errors import PoluError
     from polu_export.runtime.predictor import Predictor
-    from polu_export.util.progress import progress
 
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
-    predictor, paths = Predictor(package, **runtime), expand_folders(images)
-    results = zip(paths, predictor.predict_many(paths, top), strict=True)
+    predictor, paths = Predictor(package, **options.given(runtime)), list(find_pictures(images))
+    answers = predictor.predict_many((path for path, error in paths if not error), top)
+    results = ((path, error or next(answers)) for path, error in paths)
     records: list[dict[str, object]] = []
     writer, failed = csv.writer(sys.stdout, lineterminator="\n"), False
     if as_csv:
         writer.writerow(["image", "index", "label", "probability"])
     # Lines that appear on a terminal show progress by themselves.
     silent = len(paths) > 100 and (as_json or not sys.stdout.isatty())
-    with progress("Classifying", len(paths), shown=silent) as advance:
+    with predictor, progress("Classifying", len(paths), shown=silent) as advance:
         for path, result in results:
             advance(1)
             if isinstance(result, PoluError):

@@ -1,42 +1,139 @@
-"""`check`: the package gate, with a checkpoint as its reference if one is given."""
+"""`check`: the gate, on the machine that will serve."""
 
 import os
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from polu_export.errors import PoluError
-from polu_export.package.results import Report
-from polu_export.parity.check import check_package
-from polu_export.runtime.session import CPU
+import msgspec
+import onnx
+
+from polu_export.api.choice import choose_files
+from polu_export.api.environment import environment
+from polu_export.api.options import CheckOptions, FileChoice
+from polu_export.data.open import Data, open_dataset
+from polu_export.errors import MismatchError, PoluError, explained
+from polu_export.frontend.hints import Hints
+from polu_export.graph.protos import without_bytes_input
+from polu_export.package.artifacts import PLAIN, Artifact
+from polu_export.package.manifest import GOLDEN, MANIFEST
+from polu_export.package.read import Package, is_in_package, open_package
+from polu_export.package.results import FileResult, Report
+from polu_export.parity.gate import Gate, describe_differences, make_real
+from polu_export.parity.golden import load_record, make_golden
+from polu_export.parity.reference import Reference, graph_reference
+from polu_export.runtime.backends import Backend
+from polu_export.runtime.backends.onnx import Level, Session, find_provider
+from polu_export.runtime.engine import AnyBatch, Engine
+from polu_export.runtime.options import RunOptions
+from polu_export.util.files import checksum
+from polu_export.util.options import given, refuse_rest, spelled, take
 
 if TYPE_CHECKING:
-    from polu_export.frontend.load import Model
+    from polu_export.frontend.source import Model
 
 
 def check(
-    package: str | os.PathLike[str],
-    against: "Model | None" = None,
-    *,
-    data: str | os.PathLike[str] | None = None,
-    files: Sequence[str] = (),
-    provider: str = CPU,
-    threads: int | None = None,
-    **hints: Any,
+    package: str | os.PathLike[str], against: "Model | None" = None, **keywords: Any
 ) -> Report:
-    """Check a package on this machine. Raises `PoluError` if it cannot be checked.
+    """Check a package, or another tool's ONNX file, on this machine.
 
-    `against` is a checkpoint or a torch module, and `hints` (`model`, `mean`, `std` and so on) say
-    how to load it. Without `against`, ONNX files are checked without torch.
+    `against` is a checkpoint, a torch module or a published model, and the keywords are the flags
+    of `polu-export check`. Without `against`, ONNX files are checked without torch. Raises
+    `MismatchError` if the contracts differ, and `PoluError` if the check cannot run.
     """
-    reference = None
-    if against is not None:
-        from polu_export.api.against import reference_from
-        from polu_export.frontend.source import Hints
+    data, choice = take(CheckOptions, keywords).data, take(FileChoice, keywords)
+    run, hints, path = take(RunOptions, keywords), take(Hints, keywords), Path(package)
+    refuse_rest(keywords)
+    run = replace(run, provider=find_provider(run.provider))
+    if against is None and (unused := given(hints)):
+        raise PoluError(f"{spelled(next(iter(unused)))} applies only with --against")
+    if path.is_file() and not is_in_package(path):
+        if against is None:
+            raise PoluError(f"{path} is in no package, so nothing vouches for it: pass --against")
+        from polu_export.api.foreign import check_file
 
-        reference = partial(reference_from, against, Hints(**hints))
-    elif hints:
-        raise PoluError(f"--{next(iter(hints)).replace('_', '-')} applies only with --against")
-    return check_package(
-        package, against=reference, data=data, files=files, provider=provider, threads=threads
-    )
+        report = check_file(path, against, hints, data, run)
+    else:
+        if path.is_file():
+            path, choice = path.parent, replace(choice, files=(path.name, *choice.files))
+        opened, reference = open_package(path), None
+        for name in opened.manifest.files:
+            opened.verify(name)
+        if against is not None:
+            from polu_export.api.against import reference_from
+
+            reference = reference_from(against, hints, opened)
+        report = check_package(opened, reference, data=data, choice=choice, run=run)
+        against = path / GOLDEN if against is None else against
+    facts = report.environment | environment()
+    if isinstance(against, str | os.PathLike):
+        file = Path(against)
+        facts["reference"] = file.name if file.exists() else str(against)
+        facts |= {"reference sha256": checksum(file)} if file.is_file() else {}
+    return msgspec.structs.replace(report, environment=facts)
+
+
+def check_package(
+    package: Package,
+    against: Reference | None = None,
+    *,
+    data: Data | None = None,
+    choice: FileChoice = FileChoice(),  # noqa: B008 (It is frozen.)
+    run: RunOptions = RunOptions(),  # noqa: B008
+    level: Level = "all",
+) -> Report:
+    manifest, contract, record = package.manifest, package.manifest.contract, load_record(package)
+    wanted, skipped = choose_files(package, choice)
+    if record.contract and (found := describe_differences(contract, record.contract, "the export")):
+        raise MismatchError(f"{MANIFEST} has been changed: {found}")
+    if data is not None and against is None and PLAIN not in manifest.artifacts:
+        raise PoluError(
+            f"without {PLAIN.name}, nothing says what --data should give: pass --against"
+        )
+    dataset = None if data is None else open_dataset(data, "test", or_other=True)
+    reference = against or _own_reference(package)
+    real = dataset and make_real(reference.run, dataset, contract)
+    fingerprints = None if against else record.fingerprints or None
+    provider = find_provider(run.provider)
+    gate = Gate(reference, contract, real or None, fingerprints, provider, run.threads, level)
+    fresh: dict[str, Any] = {}
+
+    def verify(artifact: Artifact, gate: Gate) -> FileResult:
+        goldens = record.goldens[artifact.key]
+        if against and not artifact.lossy:
+            for label in goldens.keys() - fresh:
+                fresh[label] = make_golden(reference.run, goldens[label].inputs)
+            goldens = {label: fresh[label] for label in goldens}
+        recorded, accuracy = (
+            manifest.parity.file(artifact.name),
+            manifest.accuracy.get(artifact.key),
+        )
+        return gate.verify(artifact, package.read(artifact.name), goldens, accuracy, recorded)
+
+    results = []
+    if against is None and PLAIN in manifest.artifacts and (real or any(a.layers for a in wanted)):
+        # It is about to judge the others, so it is judged first, where it will do so.
+        judge = verify(PLAIN, gate if PLAIN in wanted else replace(gate, provider="cpu", real=None))
+        if judge.problem or PLAIN in wanted:
+            results.append(judge)
+        if judge.problem:
+            gate = replace(gate, reference=replace(reference, layers=None), real=None)
+        wanted = [artifact for artifact in wanted if artifact is not PLAIN]
+    results += [verify(artifact, gate) for artifact in wanted]
+    facts = {"manifest sha256": checksum(package.folder / MANIFEST)}
+    return Report(reference.name, provider, tuple(results), skipped, facts)
+
+
+def _own_reference(package: Package) -> Reference:
+    """With no checkpoint, the golden data vouches for `model.onnx`, and it for the others."""
+    model = onnx.ModelProto()
+    if PLAIN in package.manifest.artifacts:
+        with explained(f"{PLAIN.name} is damaged"):
+            model.ParseFromString(package.read(PLAIN.name))
+            without_bytes_input(model)
+
+    def load(threads: int) -> Backend:
+        return AnyBatch(Session(model.SerializeToString(), threads, level="none"), None)
+
+    return Reference("golden data", Engine(load), graph_reference(model))

@@ -1,167 +1,176 @@
 """The export, top to bottom."""
 
+import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import onnx
-import onnx_ir as ir
-import onnxruntime
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from polu_export.compiler.fast import make_fast
-from polu_export.compiler.int8.search import divide_data, quantize_within
+from polu_export.api.environment import versions
+from polu_export.api.options import ExportOptions
+from polu_export.api.torch_files import SourceJob
+from polu_export.compiler.budget import Budget, divide_data
+from polu_export.compiler.job import Built, Job
+from polu_export.compiler.options import CompileOptions
+from polu_export.data.dataset import Dataset
 from polu_export.data.open import open_dataset
-from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import MismatchError, PoluError, explained
-from polu_export.formats.pt2 import save_pt2
-from polu_export.formats.torchscript import save_torchscript
-from polu_export.frontend.load import Model, open_source
-from polu_export.frontend.source import Hints, Source
-from polu_export.frontend.trace import Traced, example_for, trace
+from polu_export.frontend.hints import Hints
+from polu_export.frontend.resolve import open_source
+from polu_export.frontend.source import Model
+from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import VARIANT_KEY
-from polu_export.graph.tools import serialize
-from polu_export.package import manifest as names
-from polu_export.package.manifest import File, Manifest
+from polu_export.package import triton
+from polu_export.package.artifacts import FAST, FLAGS, PLAIN, Artifact, chosen
+from polu_export.package.contract import Contract
+from polu_export.package.manifest import GOLDEN, MANIFEST, README, File, Manifest
 from polu_export.package.readme import package_readme
 from polu_export.package.results import Report
 from polu_export.package.write import staged
-from polu_export.parity.gate import REAL_IMAGES, Gate, make_real
-from polu_export.parity.golden import int8_golden, make_golden, save_golden
-from polu_export.runtime.session import CPU
+from polu_export.parity.gate import Gate, make_real
+from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, own_golden
+from polu_export.runtime.backends import CPU
+from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Array
-from polu_export.util.files import checksum
+from polu_export.util.options import refuse_rest, take
 from polu_export.util.progress import progress
-from polu_export.util.quiet import quiet
-
-
-@dataclass(frozen=True)
-class Options:
-    """What to write. Each field is a flag of `polu-export`."""
-
-    onnx: bool = False
-    int8: bool = False
-    torchscript: bool = False
-    pt2: bool = False
-    data: str | os.PathLike[str] | None = None
-    max_drop: float = 0.5
-    compact: bool = False
-
-    @property
-    def models(self) -> list[str]:
-        with_onnx = self.onnx or self.int8 or not (self.torchscript or self.pt2)
-        wanted = {
-            names.PLAIN: with_onnx,
-            names.FAST: with_onnx,
-            names.INT8: self.int8,
-            names.TORCHSCRIPT: self.torchscript,
-            names.PT2: self.pt2,
-        }
-        return [name for name in wanted if wanted[name]]
 
 
 def export(
-    model: Model,
+    source: Model | None = None,
     example: Tensor | Array | None = None,
     out_dir: str | os.PathLike[str] = "model_export",
-    *,
-    onnx: bool = False,
-    int8: bool = False,
-    torchscript: bool = False,
-    pt2: bool = False,
-    data: str | os.PathLike[str] | None = None,
-    max_drop: float = 0.5,
-    compact: bool = False,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    classes: Sequence[str] | None = None,
+    **keywords: Any,
 ) -> Manifest:
-    """Write a verified package for a torch module or a model file.
+    """Write a verified package for a torch module, a model file or a published model.
 
-    Only the shape of `example`, a batch of inputs, is used; our own networks need none. Raises
-    `MismatchError` if parity fails and `PoluError` for bad input, and then writes nothing.
+    The keywords are the flags of `polu-export`; without a source, `model` is the source. Only the
+    shape of `example`, a batch of inputs, is used. Raises `MismatchError` if parity fails and
+    `PoluError` for bad input, and then writes nothing.
     """
-    if example is not None and len(getattr(example, "shape", ())) < 2:
-        raise PoluError("the example must be one tensor of [batch, ...]")
-    shape = None if example is None else tuple(example.shape[1:])
-    hints = Hints(input_shape=shape, mean=mean, std=std, classes=classes)
-    options = Options(onnx, int8, torchscript, pt2, data, max_drop, compact)
-    return write_package(model, hints, Path(out_dir), options)
+    if source is None and (source := keywords.pop("model", None)) is None:
+        raise PoluError("export needs a module, a file or a published model")
+    if example is not None:
+        if len(getattr(example, "shape", ())) < 2:
+            raise PoluError("the example must be one tensor of [batch, ...]")
+        keywords.setdefault("input_shape", example.shape[1:])
+    flags = {name for name in FLAGS if keywords.pop(name, False)}
+    options, compiling = take(ExportOptions, keywords), take(CompileOptions, keywords)
+    hints = take(Hints, keywords)
+    refuse_rest(keywords)
+    artifacts = chosen(flags | set(FAST.flags if options.triton else ()))
+    if compiling.max_drop > 100:
+        raise PoluError(f"--max-drop must be 0 to 100 points, not {compiling.max_drop}")
+    if compiling.target and not any(artifact.is_code for artifact in artifacts):
+        raise PoluError("--target applies only with --native")
+    builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
-
-def write_package(model: Model, hints: Hints, out_dir: Path, options: Options) -> Manifest:
-    int8_data = divide_data(options.data, options.max_drop) if options.int8 else None
-    dataset = int8_data.held_out if int8_data else None
-    if dataset is None and options.data is not None:
-        dataset = open_dataset(options.data, "test", or_other=True)
-    source = open_source(model, hints)
-    with staged(out_dir) as folder:
+    images = _open_images(options, artifacts)
+    opened = open_source(source, hints)
+    inputs = [Path(p) for p in (source, hints.classes) if isinstance(p, str | os.PathLike)]
+    with staged(Path(out_dir), inputs) as folder:
         with progress("Exporting"):
-            traced = trace(source)
-            contract = traced.contract
-            variant = traced.canonical.model.metadata_props.get(VARIANT_KEY)
-            if hints.variant not in (None, variant):
-                raise PoluError(
-                    f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU"
-                )
-            golden = make_golden(traced.reference.run, synthetic_inputs(contract.shape))
-        real = dataset and make_real(traced.reference.run, dataset.sample(REAL_IMAGES), contract)
-        gate = Gate(traced.reference, real or None, allowances=None)
+            traced = trace(opened, options.dynamic_size)
+        contract = _contract(traced, options, hints)
+        job = SourceJob(traced.canonical.model, contract, compiling, source=opened)
+        if images and any(artifact.lossy for artifact in artifacts):
+            job.budget = Budget(
+                *images, contract, compiling.max_drop, lambda: open_engine(FAST, job.fast)
+            )
+        real = images and make_real(traced.reference.run, images[1], contract)
+        gate = Gate(traced.reference, contract, real, fingerprints={})
+        writer = _Writer(folder, gate, make_goldens(traced.reference.run, contract))
+        for artifact, build in builders.items():
+            writer.add(artifact, job, build, options.triton)
+        return writer.finish(traced, job)
 
-        report, int8, goldens = Report(traced.reference.name, CPU, ()), None, {}
-        for name in options.models:
-            path = folder / name
-            if name == names.INT8:
-                assert int8_data
-                quantized, int8 = quantize_within(traced.canonical.model, int8_data, contract)
-                _save_onnx(quantized, path)
-                gate, goldens[name] = replace(gate, int8=int8), int8_golden(path, golden)
-            else:
-                _save_float(source, traced, path, options.compact)
-            result = gate.verify(path, goldens.get(name, golden))
-            if result.problem:
-                raise MismatchError(
-                    f"{name} fails parity, so nothing was written: {result.problem}"
-                )
-            report = msgspec.structs.replace(report, files=(*report.files, result))
 
-        save_golden(folder / names.GOLDEN, golden, goldens.get(names.INT8))
-        (folder / names.README).write_text(package_readme(options.models, contract), "utf-8")
-        paths = [folder / name for name in (*options.models, names.GOLDEN, names.README)]
+def _open_images(
+    options: ExportOptions, artifacts: Sequence[Artifact]
+) -> tuple[Dataset, Dataset] | None:
+    """Images to calibrate on, and others to judge by."""
+    if any(artifact.needs_data for artifact in artifacts):
+        return divide_data(options.data)
+    if options.data is None:
+        return None
+    held_out = open_dataset(options.data, "test", or_other=True)
+    return held_out, held_out
+
+
+def _contract(traced: Traced, options: ExportOptions, hints: Hints) -> Contract:
+    variant = traced.canonical.model.metadata_props.get(VARIANT_KEY)
+    if hints.variant not in (None, variant):
+        raise PoluError(f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU")
+    if options.input == "uint8" or options.data is not None:
+        traced.contract.for_pictures()
+    return msgspec.structs.replace(traced.contract, dtype=options.input)
+
+
+class _Writer:
+    """Builds each file, puts it through the gate and writes it, one file in memory at a time."""
+
+    def __init__(self, folder: Path, gate: Gate, goldens: Goldens) -> None:
+        self.folder, self.gate, self.goldens = folder, gate, goldens
+        self.files: dict[str, File] = {}
+        self.built: dict[Artifact, Built] = {}
+        self.held_to: dict[Artifact, Goldens] = {}
+        self.report = Report(gate.reference.name, CPU, ())
+
+    def add(
+        self,
+        artifact: Artifact,
+        job: Job,
+        build: Callable[[Job, Artifact], Built],
+        for_triton: bool,
+    ) -> None:
+        with explained(f"cannot write {artifact.name}"), progress(f"Building {artifact.name}"):
+            built = build(job, artifact)
+            if artifact.layers == "graph":
+                onnx.checker.check_model(built.content, full_check=True)
+        # Only the ONNX files take other sizes.
+        goldens = self.goldens if artifact.layers == "graph" else {MAIN: self.goldens[MAIN]}
+        if artifact.lossy:
+            with open_engine(artifact, built.content) as run:
+                goldens = {
+                    k: own_golden(run, golden, job.contract) for k, golden in goldens.items()
+                }
+        result = self.gate.verify(artifact, built.content, goldens, built.accuracy)
+        if result.problem:
+            raise MismatchError(
+                f"{artifact.name} fails parity, so nothing was written: {result.problem}"
+            )
+        self._write({artifact.name: built.content} | built.companions)
+        if for_triton and artifact.layers == "graph" and artifact is not PLAIN:
+            self._write(triton.repository(artifact, built.content, job.contract))
+        self.built[artifact], self.held_to[artifact] = replace(built, content=b""), goldens
+        files = (*self.report.files, msgspec.structs.replace(result, seconds=0.0, sha256=None))
+        self.report = msgspec.structs.replace(self.report, files=files)
+
+    def finish(self, traced: Traced, job: SourceJob) -> Manifest:
+        record = dump_record(self.goldens, self.held_to, self.gate.fingerprints or {}, job.contract)
+        self._write({GOLDEN: record, README: package_readme([*self.built], job.contract).encode()})
         manifest = Manifest(
-            written_with={"polu-export": version("polu-export")}
-            | {m.__name__: str(m.__version__) for m in (torch, onnx, onnxruntime)},
-            contract=contract,
-            variant=variant,
-            architecture=msgspec.to_builtins(source.architecture),
+            written_with=versions(),
+            source=job.source.origin,
+            contract=job.contract,
+            variant=job.model.metadata_props.get(VARIANT_KEY),
+            architecture=msgspec.to_builtins(job.source.architecture),
             near_misses=tuple(traced.canonical.near_misses),
-            files={path.name: File(checksum(path), path.stat().st_size) for path in paths},
-            int8=int8,
-            parity=report,
+            files=self.files,
+            accuracy={a.key: built.accuracy for a, built in self.built.items() if built.accuracy},
+            parity=self.report,
         )
-        (folder / names.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
-    return manifest
+        (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+        return manifest
 
-
-def _save_float(source: Source, traced: Traced, path: Path, compact: bool) -> None:
-    with quiet(), explained(f"cannot write {path.name}"):
-        if path.suffix == ".onnx":
-            model = traced.canonical.model
-            _save_onnx(make_fast(model, compact) if path.name == names.FAST else model, path)
-        elif path.name == names.PT2 and traced.program and not source.batch:
-            save_pt2(traced.program, path)
-        elif path.name == names.TORCHSCRIPT and isinstance(source.network, nn.Module):
-            save_torchscript(source.network, example_for(source), path)
-        else:
-            raise PoluError(f"{path.name} cannot be made from this kind of file: pass a checkpoint")
-
-
-def _save_onnx(model: ir.Model, path: Path) -> None:
-    with explained(f"cannot write {path.name}"):
-        content = serialize(model)
-        onnx.checker.check_model(content, full_check=True)
-        path.write_bytes(content)
+    def _write(self, contents: dict[str, bytes]) -> None:
+        for name, content in contents.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(content)
+            self.files[name] = File(hashlib.sha256(content).hexdigest(), len(content))

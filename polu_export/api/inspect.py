@@ -1,17 +1,27 @@
 """`inspect`: what a checkpoint, an ONNX file or a package holds."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import onnx
 import onnx.numpy_helper
 
+from polu_export.data.synthetic import synthetic_inputs
+from polu_export.frontend.hints import Hints
 from polu_export.graph.layers import VARIANT_KEY
-from polu_export.package.manifest import PLAIN, Contract
-from polu_export.package.read import is_in_package, open_package_or_file
-from polu_export.util.arrays import Array
+from polu_export.graph.protos import cut, without_bytes_input
+from polu_export.package.artifacts import PLAIN
+from polu_export.package.contract import Contract
+from polu_export.package.read import is_in_package, open_artifact
+from polu_export.runtime.backends.onnx import Session
+from polu_export.util.arrays import Array, Floats
+from polu_export.util.options import refuse_rest, take
 from polu_ops import OP_TYPE
+
+_INPUT_VALUES = 8 * 3 * 32 * 32
 
 
 class Exponents(msgspec.Struct, frozen=True):
@@ -20,74 +30,120 @@ class Exponents(msgspec.Struct, frozen=True):
     lowest: float
     mean: float
     highest: float
+    # The root mean square of the negative branch over the layer's, on synthetic pictures.
+    # It is 0 for ReLU.
+    negative_share: float
 
 
 class Description(msgspec.Struct, frozen=True):
     architecture: dict[str, Any] | None
     variant: str | None
     input: str
+    pictures: str | None
+    output: str
     classes: tuple[str, ...] | None
     exponents: list[Exponents]
     sizes: dict[str, int]
+    unknown: list[str] = []  # files of kinds that this release does not know
 
 
-def describe(path: Path, hints: dict[str, Any]) -> Description:
+def describe(model: str | os.PathLike[str], **keywords: Any) -> Description:
+    hints, path = take(Hints, keywords), Path(model)
+    refuse_rest(keywords)
     if not is_in_package(path):
-        return _describe_source(path, hints)
-    package, _ = open_package_or_file(path, None)
-    manifest = package.manifest
-    exponents = _in_graph(onnx.load(package.path(PLAIN))) if PLAIN in manifest.files else {}
+        return _describe_source(model, hints)
+    package, _ = open_artifact(path, None)
+    manifest, layers = package.manifest, []
+    if PLAIN in manifest.artifacts:
+        layers = _in_graph(onnx.load_from_string(package.read(PLAIN.name)), manifest.contract)
     sizes = {name: file.size for name, file in manifest.files.items()}
-    return _describe(manifest.architecture, manifest.variant, manifest.contract, exponents, sizes)
+    found = _describe(manifest.architecture, manifest.variant, manifest.contract, layers, sizes)
+    return msgspec.structs.replace(found, unknown=manifest.unknown)
 
 
-def _describe_source(path: Path, hints: dict[str, Any]) -> Description:
-    from polu_export.frontend.load import open_source
-    from polu_export.frontend.running import contract_of, source_runner
-    from polu_export.frontend.source import Hints
+def _describe_source(model: str | os.PathLike[str], hints: Hints) -> Description:
+    import onnx_ir as ir
+    import torch
+
+    from polu_export.frontend.resolve import open_source
+    from polu_export.frontend.trace import describe_source, trace
     from polu_export.models.nin import NIN
     from polu_ops.module import PoLU
 
-    source = open_source(path, Hints(**hints))
+    source, layers = open_source(model, hints), []
     variant: str | None
     if isinstance(source.network, NIN):
-        layers = {name: m for name, m in source.network.named_modules() if isinstance(m, PoLU)}
-        exponents = {name: layer.exponent.detach().numpy() for name, layer in layers.items()}
+        contract = describe_source(source)
+        for name, layer in source.network.named_modules():
+            if isinstance(layer, PoLU):
+                layer.register_forward_hook(
+                    lambda m, x, y, name=name: layers.append(
+                        _summary(name, m.exponent.numpy(), x[0].numpy(), y.numpy())
+                    )
+                )
+        with torch.no_grad():
+            source.network(torch.from_numpy(_inputs(contract)))
         variant = source.network.architecture.variant if layers else None
-        contract = contract_of(source, source_runner(source))
     else:  # Only the steps of an export find a hand-written PoLU.
-        import onnx_ir as ir
-
-        from polu_export.frontend.trace import trace
-
         traced = trace(source)
-        model, contract = traced.canonical.model, traced.contract
-        exponents, variant = _in_graph(ir.to_proto(model)), model.metadata_props.get(VARIANT_KEY)
-    architecture, sizes = msgspec.to_builtins(source.architecture), {path.name: path.stat().st_size}
-    return _describe(architecture, variant, contract, exponents, sizes)
+        graph, contract = traced.canonical.model, traced.contract
+        layers, variant = (
+            _in_graph(ir.to_proto(graph), contract),
+            graph.metadata_props.get(VARIANT_KEY),
+        )
+    sizes = {Path(model).name: Path(model).stat().st_size} if Path(model).is_file() else {}
+    return _describe(msgspec.to_builtins(source.architecture), variant, contract, layers, sizes)
 
 
-def _in_graph(model: onnx.ModelProto) -> dict[str, Array]:
+def _inputs(contract: Contract) -> Floats:
+    inputs = synthetic_inputs(contract.shape)
+    return inputs[: max(1, _INPUT_VALUES // inputs[0].size)]
+
+
+def _in_graph(model: onnx.ModelProto, contract: Contract) -> list[Exponents]:
+    without_bytes_input(model)
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    nodes = (node for node in model.graph.node if node.op_type == OP_TYPE)
-    return {node.output[0]: onnx.numpy_helper.to_array(weights[node.input[1]]) for node in nodes}
+    nodes = [node for node in model.graph.node if node.op_type == OP_TYPE]
+    if not nodes:
+        return []
+    ends = list(dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])))
+    fed = {model.graph.input[0].name: _inputs(contract)}
+    content, inputs = cut(model, [name for name in ends if name not in fed], fed)
+    session = Session(content, once=True)
+    values = fed | session.run(inputs, session.outputs)
+    return [
+        _summary(
+            node.output[0],
+            onnx.numpy_helper.to_array(weights[node.input[1]]),
+            values[node.input[0]],
+            values[node.output[0]],
+        )
+        for node in nodes
+    ]
+
+
+def _summary(name: str, exponents: Array, x: Floats, y: Floats) -> Exponents:
+    squares = np.square(y, dtype=np.float64)
+    share = np.sqrt(squares[x < 0].sum() / max(squares.sum(), 1e-300))
+    figures = map(float, (exponents.min(), exponents.mean(), exponents.max(), share))
+    return Exponents(name, exponents.size, *figures)
 
 
 def _describe(
     architecture: dict[str, Any] | None,
     variant: str | None,
     contract: Contract,
-    exponents: dict[str, Array],
+    layers: list[Exponents],
     sizes: dict[str, int],
 ) -> Description:
+    known = contract.unit_range or contract.assumed_range
     return Description(
         architecture and {name: value for name, value in architecture.items() if name != "classes"},
         variant,
         contract.describe(),
+        contract.transform.describe() if contract.transform and known else None,
+        contract.describe_output(),
         contract.classes,
-        [
-            Exponents(name, values.size, *map(float, (values.min(), values.mean(), values.max())))
-            for name, values in exponents.items()
-        ],
+        layers,
         sizes,
     )

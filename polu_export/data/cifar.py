@@ -5,15 +5,15 @@ import pickle
 import re
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from polu_export.data.dataset import Dataset, NoSuchSplitError, Rows, Split
-from polu_export.data.images import Pixels, Size, read_image
-from polu_export.errors import PoluError, explained
+from polu_export.data.dataset import Dataset, Item, Parts, Rows, number
+from polu_export.data.transform import Pixels
+from polu_export.errors import PoluError
 
 MAX_UNPACKED = 2**30  # The real archives unpack to under 200 MB.
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
@@ -59,28 +59,30 @@ def find_batches(folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_cifar(path: Path, split: Split) -> Dataset:
-    with explained(f"cannot read {path}"):
-        files = dict(_contents(path, f"{_BATCHES[split]}|{_NAMES}"))
-        names = [_class_names(n, files.pop(n)) for n in list(files) if re.fullmatch(_NAMES, n)]
-        if not files:
-            raise NoSuchSplitError(f"{path} holds no CIFAR {split} batches")
-        parts = [_batch(name, files.pop(name)) for name in sorted(files)]
-        pixels = np.concatenate([part[0] for part in parts]).reshape(-1, 3, 32, 32)
-        labels = np.concatenate([part[1] for part in parts]).astype(np.int64)
-        if (
-            len(labels) != len(pixels)
-            or labels.min() < 0
-            or (names and labels.max() >= len(names[0]))
-        ):
-            raise ValueError("its labels do not match its images and class names")
+def read_cifar(path: Path) -> Parts:
+    files = dict(_contents(path, "|".join([*_BATCHES.values(), _NAMES])))
+    names = [_class_names(name, files[name]) for name in files if re.fullmatch(_NAMES, name)]
+    parts: Parts = {}
+    for split, pattern in _BATCHES.items():
+        if batches := {name: files[name] for name in sorted(files) if re.fullmatch(pattern, name)}:
+            parts[split] = partial(_read_split, batches, names[0] if names else None)
+    if not parts:
+        raise PoluError(f"{path} holds no CIFAR batches: unpack it, or pass a zip archive")
+    return parts
 
-    def read(rows: Rows, size: Size | None) -> Iterator[Pixels]:
-        if size in (None, (32, 32)):
-            return (pixels[row] for row in rows)
-        return (read_image(Image.fromarray(pixels[row].transpose(1, 2, 0)), size) for row in rows)
 
-    return Dataset(np.arange(len(pixels)), read, labels, names[0] if names else None, split)
+def _read_split(batches: dict[str, bytes], names: tuple[str, ...] | None) -> Dataset:
+    parts = [_batch(name, content) for name, content in batches.items()]
+    pixels = np.concatenate([part[0] for part in parts]).reshape(-1, 3, 32, 32)
+    labels = np.concatenate([part[1] for part in parts]).astype(np.int64)
+    if len(labels) != len(pixels) or labels.min() < 0 or (names and labels.max() >= len(names)):
+        raise ValueError("its labels do not match its images and class names")
+
+    def fetch(rows: Rows) -> Iterator[Item]:
+        return ((pixels[row].transpose(1, 2, 0), f"image {row}") for row in rows)
+
+    named = (labels, names) if names else number(labels.astype(str).tolist())
+    return Dataset(np.arange(len(pixels)), fetch, *named)
 
 
 def _contents(path: Path, pattern: str) -> Iterator[tuple[str, bytes]]:

@@ -1,27 +1,89 @@
-"""The value of `--classes`."""
+"""The value of `--classes`: names, or a file of them as people have it."""
 
 import json
 import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from polu_export.errors import PoluError, explained
+from polu_export.errors import ConflictError, PoluError, explained
+
+_SYNSET = re.compile(r"(n\d{8})[\s,]+(.+)")
+_NUMBERED = re.compile(r"(\d+)\s*[:,;\t ]\s*(.+)")
 
 
-def read_class_names(value: str) -> tuple[str, ...]:
-    """Names with commas between them, or a file: one name per line, or a JSON list."""
-    path = Path(value)
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    ids: tuple[str, ...] | None = None  # such as ImageNet's n01440764, which name its folders
+
+
+def read_classes(value: str | os.PathLike[str] | Sequence[str]) -> Classes:
+    if not isinstance(value, str | os.PathLike):
+        return _checked([str(name) for name in value], "--classes")
     if not os.path.isfile(value):  # noqa: PTH113 (Path raises on a list too long for a file name)
-        if "," not in value:
-            raise PoluError(
-                f"--classes {value} is neither a file nor names with commas between them"
+        if "," not in str(value) and (Path(value).suffix or os.sep in str(value)):
+            raise PoluError(f"--classes {value} is neither a file nor names with commas between")
+        return _checked(str(value).split(","), f"--classes {value}")
+    with explained(f"cannot read {value}"):
+        text = Path(value).read_text("utf-8-sig")
+        is_json = Path(value).suffix.lower() == ".json"
+        entries = _from_json(json.loads(text)) if is_json else _from_lines(text)
+    return _checked(entries, f"--classes {value}")
+
+
+def renamed(own: Classes | None, new: Classes) -> Classes:
+    """Other names are allowed. The same names in other places would swap the answers."""
+    if own is None:
+        return new
+    if len(own.names) != len(new.names):
+        raise ConflictError(f"there are {len(new.names)} class names for {len(own.names)} classes")
+    known = {name.casefold() for name in own.names}
+    for i, (before, after) in enumerate(zip(own.names, new.names, strict=True)):
+        if after.casefold() in known and after.casefold() != before.casefold():
+            raise ConflictError(
+                f"--classes would reorder the model's own: its class {i} is {before!r}, "
+                f"not {after!r}"
             )
-        names = value.split(",")
-    else:
-        with explained(f"cannot read {path}"):
-            text = path.read_text("utf-8-sig")
-            is_json = path.suffix.lower() == ".json"
-            names = json.loads(text) if is_json else [n for n in text.splitlines() if n.strip()]
-    listed = isinstance(names, list) and names
-    if not listed or not all(isinstance(name, str) and name.strip() for name in names):
-        raise PoluError(f"--classes {value} must give a list of names, none of them empty")
-    return tuple(name.strip() for name in names)
+    return Classes(new.names, new.ids or own.ids)
+
+
+def _from_json(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return content
+    content = content.get("id2label") or content.get("label_names") or content
+    if isinstance(content, list):
+        return content
+    if all(isinstance(index, int) for index in content.values()):  # As `class_to_idx`.
+        return _by_index([(index, name) for name, index in content.items()])
+    if not all(key.isdecimal() for key in content):
+        raise ValueError("an object must map each index to a name, or hold `id2label`")
+    return _by_index([(int(key), entry) for key, entry in content.items()])
+
+
+def _from_lines(text: str) -> list[Any]:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if all(synsets := [_SYNSET.fullmatch(line) for line in lines]):
+        return [list(match.groups()) for match in synsets if match]
+    numbered = [(int(m[1]), m[2]) for line in lines if (m := _NUMBERED.fullmatch(line))]
+    if sorted(index for index, _ in numbered) == list(range(len(lines))):
+        return _by_index(numbered)
+    return lines
+
+
+def _by_index(entries: list[tuple[int, Any]]) -> list[Any]:
+    if sorted(index for index, _ in entries) != list(range(len(entries))):
+        raise ValueError(f"its indices must run from 0 to {len(entries) - 1}, each once")
+    return [entry for _, entry in sorted(entries, key=lambda pair: pair[0])]
+
+
+def _checked(entries: Any, origin: str) -> Classes:
+    ids = None
+    listed = isinstance(entries, list) and entries
+    if listed and all(isinstance(entry, list) and len(entry) == 2 for entry in entries):
+        ids, entries = tuple(str(entry[0]) for entry in entries), [entry[1] for entry in entries]
+    if not listed or not all(isinstance(name, str) and name.strip() for name in entries):
+        raise PoluError(f"{origin} must give a list of names, none of them empty")
+    return Classes(tuple(name.strip() for name in entries), ids)

@@ -1,28 +1,23 @@
 """What every data format is read into."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from polu_export.data.images import Pixels, Size, batch_size
+from polu_export.data.images import Picture, read_image
+from polu_export.data.splits import Split
+from polu_export.data.transform import Pixels, Size, Transform
 from polu_export.errors import PoluError
+from polu_export.util.machine import usable_cores
+from polu_export.util.parallel import growing_chunks, in_order
 
-Split = Literal["train", "test"]
 Rows = NDArray[np.int64]
-
-# Names of splits in folder and file names. A test split is preferred to a validation split.
-SPLIT_NAMES: dict[Split, tuple[str, ...]] = {
-    "train": ("train", "training"),
-    "test": ("test", "testing", "val", "valid", "validation"),
-}
-
-
-class NoSuchSplitError(PoluError):
-    """The data is divided into splits, and this is not one of them."""
+Item = tuple[Picture, str]  # a picture that is not yet decoded, and its name in messages
 
 
 @dataclass(frozen=True)
@@ -30,10 +25,11 @@ class Dataset:
     """Images that are decoded only when asked for, so that memory does not grow with them."""
 
     rows: Rows  # ascending positions in the source
-    read: Callable[[Rows, Size | None], Iterator[Pixels]]
-    labels: Rows | None = None  # one for each row
-    classes: tuple[str, ...] | None = None
+    fetch: Callable[[Rows], Iterator[Item]]
+    labels: Rows | None = None  # one for each row: a place in `classes`
+    classes: tuple[str, ...] = ()  # integer labels without names are named by their value
     split: Split | None = None  # None when the source is not divided
+    notes: tuple[str, ...] = ()  # what else was found, or left out
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,29 +47,89 @@ class Dataset:
         labels = None if self.labels is None else self.labels[keep]
         return replace(self, rows=self.rows[keep], labels=labels)
 
-    def batches(self, size: Size, batch: int | None = None) -> Iterator[Pixels]:
-        """The images in order."""
-        batch = batch or batch_size(size)
-        images = self.read(self.rows, size)
-        while chunk := list(islice(images, batch)):
-            yield np.stack(chunk)
+    def items(self) -> Iterator[Item]:
+        return self.fetch(self.rows)
 
-    def labels_for(self, classes: Sequence[str] | None, count: int) -> Rows:
-        """The labels as a model numbers them: by name where both sides have names."""
+    def batches(self, transform: Transform, batch: int | None = None) -> Iterator[Pixels]:
+        """The images in order, decoded on every core."""
+        threads = usable_cores()
+        chunks = growing_chunks(self.items(), transform.chunk, threads)
+        with ThreadPoolExecutor(threads) as pool:
+            decoded = in_order(pool, lambda chunk: decode(chunk, transform), chunks, 2 * threads)
+            images = (image for chunk in decoded for image in chunk)
+            while taken := list(islice(images, batch or 8 * transform.chunk)):
+                yield np.stack(taken)
+
+    def sizes(self, count: int) -> set[Size]:
+        """Of a sample of the images."""
+        return {read_image(*item).size[::-1] for item in self.sample(count).items()}
+
+    def describe(self) -> str:
+        lines = [f"{len(self)} images in " + (f"the {self.split} split" if self.split else "all")]
+        sizes = sorted(self.sizes(4))
+        lines[0] += f", of {sizes[0][0]}x{sizes[0][1]} pixels" + " and other sizes" * (
+            len(sizes) > 1
+        )
+        if self.labels is not None:
+            counts = np.bincount(self.labels, minlength=len(self.classes))
+            listed = [f"{name} {n}" for name, n in zip(self.classes[:20], counts, strict=False)]
+            more = f" and {len(counts) - 20} more" if len(counts) > 20 else ""
+            lines.append(f"{len(counts)} classes: {', '.join(listed)}{more}")
+        return "; ".join([*lines, *self.notes])
+
+    def labels_for(self, count: int, *namings: Sequence[str] | None) -> Rows:
+        """The labels as a model of `count` classes numbers them. `namings` are its names."""
         if self.labels is None:
             raise PoluError("the data has no labels: sort the images into a folder per class")
-        if classes is None or self.classes is None:
-            found = len(self.classes) if self.classes else int(self.labels.max()) + 1
-            if found > count or (self.classes and found != count):
-                raise PoluError(f"the data has {found} classes but the model has {count}")
-            return self.labels
-        index = {name.casefold(): i for i, name in enumerate(classes)}
-        index |= {name: i for i, name in enumerate(classes)}
-        numbers = np.array(
-            [index.get(name, index.get(name.casefold(), -1)) for name in self.classes]
-        )
-        labels: Rows = numbers[self.labels]
+        labels: Rows = np.array(self._places(count, [n for n in namings if n]))[self.labels]
         if (labels < 0).any():
             unknown = self.classes[self.labels[labels.argmin()]]
-            raise PoluError(f"the data has the class {unknown!r}, which the model does not know")
+            raise PoluError(
+                f"the data has the class {unknown!r}, which is not the name or number of exactly "
+                f"one of the model's {count} classes"
+            )
         return labels
+
+    def _places(self, count: int, namings: list[Sequence[str]]) -> list[int]:
+        if any(tuple(names) == self.classes for names in namings):
+            return list(range(count))
+        numbered = all(name.isdecimal() for name in self.classes)
+        if numbered and not any(name.isdecimal() for names in namings for name in names):
+            return [int(name) if int(name) < count else -1 for name in self.classes]
+        if not namings:  # Frameworks number the classes in the data's own order.
+            if len(self.classes) != count:
+                raise PoluError(
+                    f"the data has {len(self.classes)} classes but the model has {count}, "
+                    "without names: pass --classes"
+                )
+            return list(range(count))
+        exact: dict[str, int] = {}
+        loose: dict[str, int] = {}
+        for names in namings:
+            for i, name in enumerate(names):
+                for index, key in ((exact, name), (loose, _loosely(name))):
+                    index[key] = i if index.get(key, i) == i else -1
+        return [exact.get(name, loose.get(_loosely(name), -1)) for name in self.classes]
+
+
+def _loosely(name: str) -> str:
+    # macOS stores the accents in a folder's name apart from their letters.
+    plain = unicodedata.normalize("NFC", name).casefold().replace("_", " ")
+    return str(int(name)) if name.isdecimal() else plain
+
+
+def decode(items: Sequence[Item], transform: Transform) -> Pixels:
+    return np.stack([transform.read(*item) for item in items])
+
+
+def number(labels: Sequence[str]) -> tuple[Rows, tuple[str, ...]]:
+    """Each label's place among the distinct ones, and those: by value if all are numbers."""
+    names = sorted(set(labels))
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    places = {name: i for i, name in enumerate(names)}
+    return np.array([places[label] for label in labels], np.int64), tuple(names)
+
+
+# A source's parts by their names, or its one part under "". Each is opened only when it is wanted.
+Parts = dict[str, Callable[[], Dataset]]

@@ -1,87 +1,127 @@
-"""Pictures as people have them, to RGB arrays of a model's input size."""
+"""Pictures as people have them, decoded to 8-bit sRGB or refused."""
 
+import io
 import os
-import warnings
-from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from polu_export.errors import PoluError, explained
+from polu_export.errors import explained
+from polu_export.util.arrays import Array
 
-Pixels = NDArray[np.uint8]
-Size = tuple[int, int]  # height, width
-Picture = str | os.PathLike[str] | BinaryIO | Image.Image
+Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | Array
 
-SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg",
-     ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)  # fmt: skip
+_READABLE = "apng avif bmp dib gif heic heif hif jfif jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff"
+# Most raw formats are TIFF files whose first image is only a thumbnail.
+_RAW = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"}
+_UNREADABLE = "dcm dds eps exr hdr ico j2k jp2 jxl pcx psd qoi svg tga xcf"
+# What a walk takes for a picture. One that we cannot decode is then reported, not passed over.
+SUFFIXES = _RAW | {f".{name}" for name in f"{_READABLE} webp {_UNREADABLE}".split()}
 # Named, because Pillow hands some other formats (EPS) to external programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF", "HEIF")
+_BITS_TAG, _PHOTOMETRIC_TAG = 258, 262
+_SRGB_PRIMARIES = (1, 2, 5, 6)  # In ITU-T H.273: BT.709, unspecified, and the two of BT.601.
 
-# Pillow still refuses pictures past twice the size of this warning, which is our stated limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
-
-
-def is_hidden(name: str) -> bool:
-    """Whether this is something that a tool left behind, such as `.DS_Store` or `__MACOSX`."""
-    return name.startswith((".", "__"))
+pillow_heif.register_heif_opener()
 
 
-def find_images(folder: Path) -> list[Path]:
-    """Every picture below `folder`, in a stable order."""
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
-    return found
-
-
-def read_image(picture: Picture, size: Size | None = None, name: str | None = None) -> Pixels:
-    """Decode to `[3, height, width]`: upright, on white where transparent, resized to `size`."""
-    with explained(f"cannot read {name or picture}"):
+def read_image(picture: Picture, name: str | None = None) -> Image.Image:
+    """The picture in RGB: upright, in sRGB, and on white where it is transparent."""
+    path = Path(picture) if isinstance(picture, str | os.PathLike) else None
+    with explained(f"cannot read {name or path or 'the picture'}"):
+        if isinstance(picture, np.ndarray):
+            return _to_rgb(_from_array(picture))
         if isinstance(picture, Image.Image):
-            return _pixels(picture, size)
+            return _to_rgb(picture.copy() if picture.getexif() else picture, picture)
+        if path and path.suffix.lower() in _RAW:
+            raise ValueError("it is a camera's raw file; convert it to JPEG or PNG")
+        if isinstance(picture, bytes | bytearray | memoryview):
+            picture = io.BytesIO(picture)
         try:
             with Image.open(picture, formats=_FORMATS) as image:
-                if size:  # A JPEG decodes several times faster at a fraction of its size.
-                    image.draft(None, (8 * max(size),) * 2)
-                return _pixels(image, size)
-        except IsADirectoryError:
-            raise PoluError(f"{picture} holds no pictures") from None
+                return _to_rgb(image)
         except UnidentifiedImageError:
-            raise PoluError(f"cannot read {name or picture}: not a picture") from None
+            raise ValueError("not a picture in a format that we read") from None
 
 
-def _pixels(image: Image.Image, size: Size | None) -> Pixels:
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    if size is not None:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    return np.asarray(image).transpose(2, 0, 1)
+def _from_array(array: Array) -> Image.Image:
+    if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
+        raise ValueError(
+            f"an array must be [height, width, 3] uint8, not {list(array.shape)} {array.dtype}; "
+            "logits() takes batches"
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def to_input(pixels: Pixels) -> NDArray[np.float32]:
-    """Bytes to the 0 to 1 range that every model takes."""
-    return np.divide(pixels, 255, dtype=np.float32, order="C")
+def _to_rgb(image: Image.Image, opened: Image.Image | None = None) -> Image.Image:
+    """`opened` is the image as Pillow opened it, if `image` is a copy."""
+    opened = opened or image
+    info, key = opened.info, _colour_key(opened)
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    primaries = info.get("nclx_profile", {}).get("color_primaries", 1)
+    if primaries not in _SRGB_PRIMARIES and not info.get("icc_profile"):
+        raise ValueError("it has wide-gamut or HDR colour but no ICC profile; save it as sRGB")
+    alpha = None
+    if key is not None:
+        alpha = Image.fromarray(np.asarray(image) != key)
+    elif image.has_transparency_data:
+        alpha = image.convert("RGBA").getchannel("A")
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image, opened)
+    image = _to_srgb(image, info.get("icc_profile"))
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
 
 
-def batch_size(size: Size) -> int:
-    """How many images to hold at a time: about 256 CIFAR images' worth."""
-    return max(8, 2**18 // (size[0] * size[1]))
+def _colour_key(image: Image.Image) -> int | None:
+    """The grey that a PNG marks as transparent, at the depths where Pillow misses it."""
+    key = image.info.get("transparency")
+    stored = next((tile.args for tile in getattr(image, "tile", ())), None)
+    if key is not None and stored == "RGB;16B":
+        raise ValueError("its 16-bit colour key cannot be matched; save it with an alpha channel")
+    if key is None or not (image.mode == "L" or image.mode.startswith("I")):
+        return None
+    return int(key) * {"L;2": 85, "L;4": 17}.get(str(stored), 1)
 
 
-def expand_folders(paths: Iterable[Path]) -> list[Path]:
-    """Each folder gives way to its pictures. One with none stays, to be reported as unreadable."""
-    return [found for path in paths for found in (path.is_dir() and find_images(path)) or [path]]
+def _to_8_bits(image: Image.Image, opened: Image.Image) -> Image.Image:
+    """Pillow would clip deep grey at 255, not scale it."""
+    if not image.mode.startswith("I;16") and (image.mode, opened.format) != ("I", "PPM"):
+        raise ValueError("its float, signed or 32-bit pixels have no fixed range; use 8 or 16 bits")
+    tags: Any = getattr(opened, "tag_v2", {})
+    grey = np.asarray(image, np.float32) / (2 ** tags.get(_BITS_TAG, (16,))[0] - 1)
+    white_is_zero = tags.get(_PHOTOMETRIC_TAG) == 0
+    return Image.fromarray(np.rint(255 * (1 - grey if white_is_zero else grey)).astype(np.uint8))
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("L" if image.mode in ("1", "LA") else "RGBA")
+        image = image if image.mode == "L" else image.convert("RGB")
+    if profile and (transform := _transform(profile, image.mode)):
+        return transform.apply(image.convert(transform.input_mode))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(16)
+def _transform(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is sRGB in effect or, as in browsers, of another kind of picture."""
+    try:
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(content))
+    except OSError:
+        raise ValueError("its colour profile is damaged") from None
+    space = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}.get(profile.profile.xcolor_space.strip())
+    if space != mode and (space, mode) != ("RGB", "L"):
+        return None
+    # Without its one-pixel cache, a transform is safe to share between threads.
+    transform = ImageCms.buildTransform(
+        profile, ImageCms.createProfile("sRGB"), space, "RGB", flags=ImageCms.Flags.NOCACHE
+    )
+    colours = np.indices((16,) * 3, np.uint8).reshape(3, 64, 64).transpose(1, 2, 0) * 17
+    probe = Image.fromarray(colours).convert(space)
+    moved = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(moved).max() > 1 else None

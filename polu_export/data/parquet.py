@@ -1,98 +1,107 @@
 """Parquet shards as Hugging Face lays them out."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from polu_export.data.dataset import SPLIT_NAMES, Dataset, NoSuchSplitError, Rows, Split
-from polu_export.data.images import Pixels, Size, read_image
+from polu_export.data.dataset import Dataset, Item, Parts, Rows, number
+from polu_export.data.splits import split_of
+from polu_export.data.table import LABEL_COLUMNS
 from polu_export.errors import PoluError, explained
 
-_LABEL_COLUMNS = ("label", "fine_label", "labels")
+
+def read_parquet(root: Path, names: list[str]) -> Parts:
+    """Shards are `[configuration/]split-00000.parquet` or `[configuration/]split/0000.parquet`."""
+    parts: dict[str, list[Path]] = {}
+    configurations = set()
+    for name in names:
+        *folders, stem = name.rpartition(".")[0].split("/")
+        stem = re.sub(r"[-_.]?\d+(-of-\d+.*)?$", "", stem)
+        by_folder = folders and not split_of(stem) and split_of(folders[-1])
+        parts.setdefault(folders.pop() if by_folder else stem, []).append(root / name)
+        configurations.add("/".join(folders))
+    if len(configurations) > 1:
+        listed = ", ".join(sorted(name or "." for name in configurations))
+        raise PoluError(f"{root} holds several configurations ({listed}): pass the folder of one")
+    if not any(map(split_of, parts)):
+        parts = {"": [root / name for name in names]}
+    return {name: partial(_read_shards, shards) for name, shards in parts.items()}
 
 
-def read_parquet(root: Path, shards: list[Path], split: Split) -> Dataset:
-    shards, divided = _shards_of(root, shards, split)
+def _read_shards(shards: list[Path]) -> Dataset:
+    counts, values = [], []
     with explained(f"cannot read {shards[0]}"):
-        schema = pq.read_schema(shards[0])
-        column = next((field.name for field in schema if _holds_images(field.type)), None)
-        label = next((name for name in _LABEL_COLUMNS if name in schema.names), None)
-        info = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        names = info.get("info", {}).get("features", {}).get(label, {}).get("names")
-    if column is None:
-        raise PoluError(f"{shards[0]} has no image column (a struct with a 'bytes' field)")
-    counts, parts = [], []
+        columns = column, label, names = _columns(pq.read_schema(shards[0]))
     for shard in shards:
         with explained(f"cannot read {shard}"), pq.ParquetFile(shard) as file:
+            if _columns(file.schema_arrow) != columns:
+                raise ValueError(f"its columns or classes are not those of {shards[0].name}")
             counts.append(file.metadata.num_rows)
-            if label:
-                values = file.read([label])[label]
-                if values.null_count:
-                    raise PoluError(f"{shard}: some rows have no {label}")
-                parts.append(values.to_numpy())
+            values += file.read([label])[label].to_pylist() if label else []
 
-    def read(rows: Rows, size: Size | None) -> Iterator[Pixels]:
+    def fetch(rows: Rows) -> Iterator[Item]:
         start = 0
         for shard, count in zip(shards, counts, strict=True):
-            wanted = rows[(rows >= start) & (rows < start + count)] - start
-            yield from _decode(shard, column, wanted, size)
+            yield from _items(shard, column, rows[(rows >= start) & (rows < start + count)] - start)
             start += count
 
-    labels, classes = _number(np.concatenate(parts), names, root) if label else (None, None)
-    return Dataset(np.arange(sum(counts)), read, labels, classes, split if divided else None)
+    with explained(f"cannot read the labels of {shards[0]}"):
+        return Dataset(np.arange(sum(counts)), fetch, *_number(values, names))
+
+
+def _columns(schema: pa.Schema) -> tuple[str, str | None, list[str] | None]:
+    """The column of images, the column of labels and the class names."""
+    images = [field.name for field in schema if _holds_images(field.type)]
+    if not images:
+        raise ValueError("it has no image column (bytes, or a struct with a 'bytes' field)")
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = info.get("info", {}).get("features", {})
+    named = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    labels = [name for name in LABEL_COLUMNS if name in schema.names][:1] or list(named)
+    if len(labels) > 1:
+        raise ValueError(f"the labels may be any of {', '.join(labels)}: name their column 'label'")
+    return (images[0], labels[0], named.get(labels[0])) if labels else (images[0], None, None)
 
 
 def _holds_images(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _shards_of(root: Path, shards: list[Path], split: Split) -> tuple[list[Path], bool]:
-    """The shards of a split, and whether the shards are named by split at all."""
-    if root.is_file():
-        return shards, False
-
-    def named(name: str) -> list[Path]:
-        return [s for s in shards if name in re.split("[^a-z]+", str(s.relative_to(root)).lower())]
-
-    for name in SPLIT_NAMES[split]:
-        if found := named(name):
-            return found, True
-    if any(named(name) for names in SPLIT_NAMES.values() for name in names):
-        raise NoSuchSplitError(f"{root} has no {split} split: pass the parquet file that you mean")
-    return shards, False
-
-
-def _number(
-    values: np.ndarray, names: list[str] | None, root: Path
-) -> tuple[Rows | None, tuple[str, ...] | None]:
-    if values.dtype == object:
-        found, labels = np.unique(values, return_inverse=True)
-        return labels, tuple(map(str, found))
-    if (values == -1).all():  # How Hugging Face marks a split whose labels are withheld.
-        return None, None
-    if values.min() < 0 or (names and values.max() >= len(names)):
-        raise PoluError(f"{root} has labels outside its list of classes")
-    return values.astype(np.int64), tuple(names) if names else None
+def _number(values: list[object], names: list[str] | None) -> tuple[Rows | None, tuple[str, ...]]:
+    if all(value in (None, -1) for value in values):  # How Hugging Face marks withheld labels.
+        return None, ()
+    if all(isinstance(value, str) for value in values):
+        return number(list(map(str, values)))
+    if not all(
+        isinstance(value, int | float) and value >= 0 and value % 1 == 0 for value in values
+    ):
+        raise ValueError("each row must have one label: a name, or a whole number from 0")
+    labels = np.array(values, np.int64)
+    if names and labels.max() >= len(names):
+        raise ValueError("some lie outside its list of classes")
+    return (labels, tuple(names)) if names else number(labels.astype(str).tolist())
 
 
-def _decode(shard: Path, column: str, rows: Rows, size: Size | None) -> Iterator[Pixels]:
+def _items(shard: Path, column: str, rows: Rows) -> Iterator[Item]:
     with (
         explained(f"cannot read {shard}"),
         pq.ParquetFile(shard, buffer_size=2**20, pre_buffer=False) as file,
     ):
         start = 0
-        for batch in file.iter_batches(256, columns=[column], use_threads=False):
+        for batch in file.iter_batches(64, columns=[column], use_threads=False):
             first, last = np.searchsorted(rows, [start, start + len(batch)])
             if first == len(rows):
                 return
-            encoded = batch[column].field("bytes")
-            for row in rows[first:last]:
-                content = io.BytesIO(encoded[row - start].as_py())
-                yield read_image(content, size, f"row {row} of {shard}")
+            cells = batch[column]
+            cells = cells.field("bytes") if pa.types.is_struct(cells.type) else cells
+            for row in rows[first:last].tolist():
+                yield cells[row - start].as_py() or b"", f"row {row} of {shard}"
             start += len(batch)

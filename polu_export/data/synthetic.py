@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from polu_export.data.images import to_input
+from polu_export.data.transform import to_unit_range
 from polu_export.util.arrays import Array, Floats
 
 
 def synthetic_inputs(shape: tuple[int, ...], seed: int = 0) -> Floats:
-    """32 inputs in 0 to 1, or as few as 8 when they are large.
+    """32 inputs in 0 to 1, or as few as 3 when they are large.
 
     Images get a 1/f spectrum, channels that are alike but never equal, and a wide spread of
     brightness and contrast, so that every channel of a network sees both signs.
     """
-    count = int(np.clip(2**19 // math.prod(shape), 8, 32))
+    count = int(np.clip(2**20 // math.prod(shape), 3, 32))
     random = np.random.default_rng(seed)
     noise: Array = random.standard_normal((count, *shape), np.float32)
     if len(shape) == 3 and min(shape[1:]) > 1:
@@ -25,4 +25,4 @@ def synthetic_inputs(shape: tuple[int, ...], seed: int = 0) -> Floats:
     contrast = random.uniform(0.1, 0.35, each) / noise.std()
     values = random.uniform(0.3, 0.7, each) + contrast * noise
     folded = 1 - np.abs(values % 2 - 1)  # Clipping would leave flat areas, whose errors add up.
-    return to_input(np.rint(folded * 255).astype(np.uint8))
+    return to_unit_range(np.rint(folded * 255).astype(np.uint8))

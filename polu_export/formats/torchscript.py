@@ -2,34 +2,37 @@
 
 import io
 import re
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from polu_export.errors import PoluError, explained
-from polu_export.formats.zips import SIDE_EFFECTS, pack, read_entries
+from polu_export.formats.zips import SIDE_EFFECTS, Notes, notes_of, pack, read_entries
 
 # `__setstate__` runs as the archive loads; `ops.x` and `classes.x` reach beyond torch's own maths.
 _UNSAFE = re.compile(
     rf"__setstate__|\b(?:{'|'.join(SIDE_EFFECTS)})\b|\bops\s*\.(?!\s*(?:prim|aten)\b)|\btorch\.classes\b"
 )
+# The archive's own classes are named after the Python packages that they came from.
+_OWN_CLASS = re.compile(r"(?<![\w.])__torch__(?!\.torch\.classes\b)(?:\.\w+)+")
 
 
-def load_torchscript(path: Path) -> torch.jit.ScriptModule:
-    with explained(f"cannot read {path.name}"):
-        entries = read_entries(path)
-        for name, content in entries.items():
-            if name.lower().endswith(".py") and (found := _UNSAFE.search(content.decode())):
-                raise PoluError(f"{path.name} holds code ({found[0]}) that we will not run")
+def load_torchscript(content: bytes, name: str) -> tuple[torch.jit.ScriptModule, Notes]:
+    with explained(f"cannot read {name}"):
+        entries = read_entries(content)
+        for code in (code for entry, code in entries.items() if entry.lower().endswith(".py")):
+            if found := _UNSAFE.search(_OWN_CLASS.sub("own", code.decode())):
+                raise PoluError(f"{name} holds code ({found[0]}) that we will not run")
         module: torch.jit.ScriptModule = torch.jit.load(pack(entries), map_location="cpu")
-    return module.eval()
+    return module.eval(), notes_of(entries)
 
 
-def save_torchscript(module: nn.Module, example: Tensor, path: Path) -> None:
+def dump_torchscript(module: nn.Module, example: Tensor, notes: Notes) -> bytes:
     buffer = io.BytesIO()
     with torch.no_grad():
-        torch.jit.save(torch.jit.trace(module, example, check_trace=False), buffer)
+        torch.jit.save(torch.jit.trace(module, example, check_trace=False, strict=False), buffer)
+    entries = read_entries(buffer.getvalue())
     # The debug records hold stack traces.
-    entries = {n: c for n, c in read_entries(buffer).items() if not n.endswith(".debug_pkl")}
-    path.write_bytes(pack(entries).getbuffer())
+    return pack(
+        {n: c for n, c in entries.items() if not n.endswith(".debug_pkl")}, notes
+    ).getvalue()

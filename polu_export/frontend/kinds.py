@@ -1,13 +1,15 @@
 """Telling what a file is from its content."""
 
+import os
 import zipfile
 from pathlib import Path
 from typing import Literal
 
 from polu_export.errors import PoluError, explained
 from polu_export.formats.zips import MAX_FILE, entry_names
+from polu_export.frontend.hints import HUB
 
-Kind = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx"]
+Kind = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx", "hub"]
 _ARCHIVES: dict[str, Kind] = {
     "archive_format": "pt2",
     "constants.pkl": "torchscript",
@@ -15,7 +17,10 @@ _ARCHIVES: dict[str, Kind] = {
 }
 
 
-def identify(path: Path) -> Kind:
+def identify(source: str | os.PathLike[str]) -> Kind:
+    path = Path(source)
+    if str(source).startswith(HUB) or (path / "config.json").is_file():
+        return "hub"
     if not path.is_file():
         raise PoluError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     with explained(f"cannot read {path}"), path.open("rb") as file:

@@ -1,35 +1,36 @@
-"""From a file or a live module, and the user's hints, to a `Source`."""
+"""From a file, a published name or a live module to a `Source`, as it describes itself."""
 
 import copy
-import math
 import os
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
+from msgspec.structs import replace as replace_fields
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from polu_export.data.class_names import Classes
 from polu_export.errors import PoluError, explained
 from polu_export.formats.pickles import load_pickle
 from polu_export.formats.pt2 import load_pt2
 from polu_export.formats.torchscript import load_torchscript
-from polu_export.frontend import factory, onnx_file, weights
+from polu_export.formats.zips import Notes
+from polu_export.frontend import factory, hub, onnx_file, weights
+from polu_export.frontend.hints import Hints
 from polu_export.frontend.kinds import identify
-from polu_export.frontend.naming import WRAPPED
-from polu_export.frontend.source import MAX_INPUT_VALUES, Hints, Source, limit_weights
+from polu_export.frontend.source import Model, Source, limit_weights
 from polu_export.models import checkpoint
 from polu_export.models.architecture import Architecture
+from polu_export.models.modes import set_mode
 from polu_export.models.nin import NIN, decode_architecture
-from polu_export.models.preprocessing import Standardize
-from polu_export.util.quiet import quiet
+from polu_export.package.contract import CONTRACT_KEY, Contract
+from polu_export.package.read import is_in_package, open_package
+from polu_export.util.files import checksum
 from polu_ops import Variant
-
-Model = str | os.PathLike[str] | nn.Module
 
 
 def load(
@@ -43,56 +44,61 @@ def load(
 
     For weights that do not describe their network, `model` is that network or names its factory.
     """
-    given = model if isinstance(model, nn.Module) else None
-    hints = Hints(model if isinstance(model, str) else None, weights=weights, variant=variant)
-    network = read_file(Path(path), hints, given).network
+    network = _read_path(path, Hints(model, weights=weights, variant=variant)).network
     if not isinstance(network, nn.Module):
         raise PoluError(f"{path} is an ONNX file: run it with onnxruntime or Predictor")
     return network
 
 
-def open_source(model: Model, hints: Hints) -> Source:
-    source = _copy_of(model) if isinstance(model, nn.Module) else read_file(Path(model), hints)
-    source = _with_shape(source, hints.input_shape)
-    if hints.mean is not None or hints.std is not None:
-        source = _with_standardization(source, hints)
-    return source if hints.classes is None else replace(source, classes=tuple(hints.classes))
+def read_source(model: Model, hints: Hints) -> Source:
+    """The caller's own modules stay on their device, in their mode, with their weights."""
+    if isinstance(model, nn.Module):
+        return from_module(_copy_of(model))
+    if isinstance(hints.model, nn.Module):
+        hints = replace(hints, model=_copy_of(hints.model))
+    source = _read_path(model, hints)
+    if not Path(model).is_file():
+        return source
+    origin = replace_fields(source.origin, sha256=checksum(Path(model)))
+    return replace(_as_in_its_package(source, Path(model), origin.sha256), origin=origin)
 
 
-def read_file(path: Path, hints: Hints, network: nn.Module | None = None) -> Source:
-    """What the file itself says. The shape may be left open."""
-    kind = identify(path)
-    if kind in ("onnx", "torchscript", "pt2") and (hints.model or hints.weights or network):
+def _read_path(path: str | os.PathLike[str], hints: Hints) -> Source:
+    kind, name = identify(path), Path(path).name
+    if kind not in ("safetensors", "pickle") and (hints.model is not None or hints.weights):
         raise PoluError(f"{path} holds its own network: drop --model and --weights")
-    with quiet():
-        match kind:
-            case "onnx":
-                return onnx_file.read_onnx(path)
-            case "torchscript":
-                return _from_module(load_torchscript(path).float())
-            case "pt2":
-                return _from_program(load_pt2(path))
-            case "safetensors":
-                with explained(f"{path} is cut off or damaged"):
-                    content = load_file(path)
-            case "pickle":
-                content = load_pickle(path)
-    return _from_weights(content, hints, network)
+    match kind:
+        case "hub":
+            return hub.read(str(path), hints)
+        case "onnx":
+            return onnx_file.read_onnx(Path(path))
+        case "torchscript":
+            module, notes = load_torchscript(Path(path).read_bytes(), name)
+            return _noted(from_module(module.float()), notes)
+        case "pt2":
+            return _from_program(Path(path).read_bytes(), name)
+        case "safetensors":
+            with explained(f"{path} is cut off or damaged"):
+                content = load_file(path)
+        case "pickle":
+            content = load_pickle(Path(path))
+    if checkpoint.is_checkpoint(content) and "program" in content:
+        return _from_program(content["program"].numpy().tobytes(), name)
+    return _from_weights(content, hints)
 
 
-def _from_weights(content: Any, hints: Hints, network: nn.Module | None) -> Source:
-    tensors = weights.collect(content)
-    if network is None:
-        network = (
-            factory.build(hints.model) if hints.model else NIN(_architecture(content, tensors))
-        )
+def _from_weights(content: Any, hints: Hints) -> Source:
+    tensors, network = weights.collect(content), hints.model
+    with torch.random.fork_rng([]):  # New layers draw weights that are then replaced.
+        if not isinstance(network, nn.Module):
+            network = factory.build(network) if network else NIN(_architecture(content, tensors))
     network = network.cpu().float().eval()
     checkpoint.load_weights(network, weights.choose(tensors, network, hints.weights, hints.variant))
-    return _from_module(network)
+    return from_module(network)
 
 
-def _architecture(content: Any, tensors: weights.Tensors) -> Architecture:
-    if isinstance(content, Mapping) and checkpoint.is_checkpoint(content):
+def _architecture(content: Mapping[str, Any], tensors: weights.Tensors) -> Architecture:
+    if checkpoint.is_checkpoint(content):
         return checkpoint.architecture_of(content)
     for name, (_, tensor) in tensors.items():
         if name.endswith("_extra_state") and tensor.dim() == 1 and len(tensor) < 2**24:
@@ -103,66 +109,65 @@ def _architecture(content: Any, tensors: weights.Tensors) -> Architecture:
     )
 
 
-def _copy_of(module: nn.Module) -> Source:
+def _copy_of(module: nn.Module) -> nn.Module:
     module = getattr(module, "_orig_mod", module)
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     limit_weights(tensor.shape for tensor in module.parameters())
-    # The caller's own stays on its device, in its mode.
-    with quiet(), torch.no_grad(), explained("cannot copy the network"):
-        return _from_module(copy.deepcopy(module).cpu().float().eval())
+    # Weight norm and its like keep a computed weight, which torch cannot copy.
+    held = (value for part in module.modules() for value in vars(part).values())
+    copies = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
+    with torch.no_grad(), explained("cannot copy the network"):
+        return set_mode(copy.deepcopy(module, copies).cpu().float(), training=False)
 
 
-def _from_module(module: nn.Module) -> Source:
+def from_module(module: nn.Module) -> Source:
     state = module.state_dict()
     limit_weights(tensor.shape for tensor in state.values() if isinstance(tensor, Tensor))
     checkpoint.require_finite(state)
     if not isinstance(module, NIN):
         return Source(module)
     described = module.architecture
-    return Source(module, (3, *described.size), None, described.classes, True, described)
+    return Source(
+        module,
+        (3, *described.size),
+        any_size=described.preprocessing != "zca",
+        unit_range=True,
+        standardizes=True,
+        transform=described.transform,
+        classes=Classes(described.classes),
+        architecture=described,
+    )
 
 
-def _from_program(program: torch.export.ExportedProgram) -> Source:
+def _from_program(content: bytes, name: str) -> Source:
+    program, notes = load_pt2(content, name)
     names = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     if len(inputs) != 1 or getattr(inputs[0], "dtype", None) != torch.float32:
         raise PoluError("the program must take one float32 tensor")
     batch, *shape = (size if isinstance(size, int) else 0 for size in inputs[0].shape)
-    source = _from_module(program.module(check_guards=False))
-    return replace(source, shape=tuple(shape) if all(shape) else None, batch=batch or None)
+    source = from_module(program.module(check_guards=False))
+    source = replace(source, shape=tuple(shape) if all(shape) else None, batch=batch or None)
+    return _noted(source, notes)
 
 
-def _with_shape(source: Source, asked: Sequence[int] | None) -> Source:
-    shape = source.shape if asked is None else tuple(asked)
-    if not shape:
-        raise PoluError("the file does not give its input's shape: pass --input-shape, as 3,32,32")
-    if min(shape) < 1 or math.prod(shape) > MAX_INPUT_VALUES:
-        raise PoluError(f"the input shape {list(shape)} must hold 1 to {MAX_INPUT_VALUES} values")
-    any_size = source.architecture and source.architecture.preprocessing != "zca"
-    if source.shape not in (None, shape) and not any_size:
-        raise PoluError(f"the network takes {list(source.shape or ())}, not {list(shape)}")
-    if isinstance(source.network, onnx.ModelProto):
-        onnx_file.fix_shape(source.network, shape, source.batch)
-    return replace(source, shape=shape)
+def _noted(source: Source, notes: Notes) -> Source:
+    if CONTRACT_KEY not in notes:
+        return source
+    with explained("the file's contract is damaged"):
+        contract = Contract.from_json(notes[CONTRACT_KEY])
+    if contract.dtype != "float32":
+        raise PoluError("the file takes bytes: pass its package's model.onnx, or its checkpoint")
+    return source.under(contract)
 
 
-def _with_standardization(source: Source, hints: Hints) -> Source:
-    assert source.shape
-    if source.unit_range:
-        raise PoluError("the network holds its own preprocessing: drop --mean and --std")
-    mean, std = (
-        [d] if v is None else list(map(float, v)) for v, d in ((hints.mean, 0.0), (hints.std, 1.0))
-    )
-    if {len(mean), len(std)} - {1, source.shape[0]}:
-        raise PoluError(f"--mean and --std take one value or {source.shape[0]}, one per channel")
-    if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
-        raise PoluError("--mean must be finite and --std above 0")
-    if len(source.shape) == 3 and max(mean) > 1:
-        raise PoluError("--mean and --std are for pixels in 0 to 1: divide them by 255")
-    rank = len(source.shape) + 1
-    if isinstance(source.network, onnx.ModelProto):
-        onnx_file.standardize(source.network, mean, std, rank)
-        return replace(source, unit_range=True)
-    steps = OrderedDict({"preprocess": Standardize(mean, std, rank), WRAPPED: source.network})
-    return replace(source, network=nn.Sequential(steps), unit_range=True)
+def _as_in_its_package(source: Source, path: Path, sha256: str | None) -> Source:
+    """The files of format 1 hold no contract, but the manifest beside them does."""
+    with suppress(PoluError):
+        if source.task is None and is_in_package(path):
+            manifest = open_package(path.parent).manifest
+            if path.name in manifest.files and manifest.files[path.name].sha256 == sha256:
+                found = source.under(manifest.contract)
+                return replace(found, transform=None, task=None, values=None)
+    return source

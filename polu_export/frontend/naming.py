@@ -6,7 +6,7 @@ from itertools import count
 import onnx_ir as ir
 
 from polu_export.graph.layers import LAYERS_KEY, Layer, encode_layers
-from polu_export.graph.tools import constant, item_shape
+from polu_export.graph.tools import constant
 from polu_export.util.arrays import INPUT, OUTPUT
 from polu_ops import OP_TYPE
 
@@ -38,16 +38,21 @@ def name_layers(model: ir.Model, paths: dict[str, str], known: set[str]) -> dict
         value = node.outputs[0]
         if value.is_graph_output():
             continue
-        if value in edges and value.name in known and item_shape(value) and not _is_fixed(node):
+        if value in edges and value.name in known and _is_tensor(value) and not _is_fixed(node):
             name = _module_name(node, paths.get(str(value.name), ""))
             if not name or name in taken or name == OUTPUT:
                 stem = f"{name}.{node.op_type.lower()}".lstrip(".")
                 name = next(n for i in count(1) if (n := f"{stem}{i}") not in taken)
             taken.add(name)
             former[name], value.name, node.name = str(value.name), name, name
-            layers.append(Layer(name, activation=node.op_type in _ACTIVATIONS))
+            kind = node.op_type
+            layers.append(Layer(name, activation=kind in _ACTIVATIONS, weighted=kind in _WEIGHTED))
     model.metadata_props[LAYERS_KEY] = encode_layers([*layers, Layer(OUTPUT)])
     return former
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT and len(value.shape or ()) >= 2
 
 
 def _is_fixed(node: ir.Node) -> bool:

@@ -1,18 +1,47 @@
 """An ONNX file as the source."""
 
-from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.parser
 
 from polu_export.errors import PoluError, explained
+from polu_export.frontend import onnx_ends
 from polu_export.frontend.source import Source, limit_weights
-from polu_export.util.arrays import per_channel
+from polu_export.graph.protos import metadata, without_bytes_input
+from polu_export.package.contract import CONTRACT_KEY, Contract
+from polu_export.runtime.backends.onnx import Session
 
 
 def read_onnx(path: Path) -> Source:
+    """As a network that takes float32, with channels first."""
+    model, contract = read_model(path), None
+    if text := metadata(model).get(CONTRACT_KEY):
+        with explained(f"the contract in {path} is damaged"):
+            contract = Contract.from_json(text)
+        without_bytes_input(model)
+    with explained(f"cannot read {path}"):
+        took_bytes = onnx_ends.take_floats(model)
+        if contract is None and onnx_ends.is_channels_last(input_dims(model)[1:]):
+            onnx_ends.take_channels_first(model)
+    batch, *shape = input_dims(model) or [0, 0]
+    source = Source(model, tuple(shape) if all(shape) else None, batch=batch or None)
+    if contract:
+        return source.under(contract)
+    # Files of format 1 hold no contract, but they do name their preprocessing.
+    scaled = model.producer_name == "polu-export" and any(
+        tensor.name.startswith("preprocess.") for tensor in model.graph.initializer
+    )
+    return replace(source, unit_range=took_bytes or scaled, standardizes=took_bytes or scaled)
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The file with its weights inside, one input, and an opset that onnxruntime runs."""
     if path.stat().st_size >= 2**31:
         raise PoluError(f"{path} is past ONNX's limit of 2 GB")
     with explained(f"{path} is cut off or damaged"):
@@ -21,48 +50,41 @@ def read_onnx(path: Path) -> Source:
     with explained(f"cannot read the external data of {path}"):
         onnx.load_external_data_for_model(model, str(path.parent))
     with explained(f"{path} is cut off or damaged"):
-        onnx.checker.check_model(model)
-        # A function that calls itself PoLU is believed only once it has been recognised.
-        model = onnx.inliner.inline_local_functions(model)
+        onnx.checker.check_model(path)
+        if model.functions:  # One that calls itself PoLU is believed only once it is recognised.
+            model = onnx.inliner.inline_local_functions(model)
     for tensor in model.graph.initializer:
-        floats = tensor.data_type == onnx.TensorProto.FLOAT and tensor.dims
+        floats = tensor.data_type in (tensor.FLOAT, tensor.FLOAT16) and tensor.dims
         if floats and not np.isfinite(onnx.numpy_helper.to_array(tensor)).all():
             raise PoluError(f"{tensor.name} holds non-finite values (NaN or infinity)")
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
-    if len(inputs) != 1 or len(model.graph.output) != 1:
-        raise PoluError(f"{path} must have one input and one output, as a classifier does")
+    if len(inputs) != 1:
+        raise PoluError(f"{path} must have one input, and has {len(inputs)}")
     del model.graph.input[:]
     model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, 8)  # Before 4, weights had to be inputs.
-    tensor_type = inputs[0].type.tensor_type
-    if tensor_type.elem_type != onnx.TensorProto.FLOAT:
-        raise PoluError(f"{path} does not take float32: export it again in float32")
-    batch, *shape = [dim.dim_value for dim in tensor_type.shape.dim] or [0, 0]
-    return Source(
-        model, tuple(shape) if all(size > 0 for size in shape) else None, max(batch, 0) or None
-    )
+    if any(e.domain in ("", "ai.onnx") and e.version > _newest_opset() for e in model.opset_import):
+        with explained(f"{path} needs a newer opset than onnxruntime's {_newest_opset()}"):
+            model = onnx.version_converter.convert_version(model, _newest_opset())
+    # Before 4, weights had to be inputs.
+    model.ir_version = max(8, onnx.helper.find_min_ir_version_for(model.opset_import, True))
+    return model
 
 
-def fix_shape(model: onnx.ModelProto, shape: Sequence[int], batch: int | None) -> None:
-    value = model.graph.input[0]
-    dims = [batch or "batch", *shape]
-    value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, dims))
-    del model.graph.value_info[:]
-    model.graph.output[0].type.tensor_type.ClearField("shape")
+def input_dims(model: onnx.ModelProto) -> list[int]:
+    """0 where a size is free."""
+    return [max(0, dim.dim_value) for dim in model.graph.input[0].type.tensor_type.shape.dim]
 
 
-def standardize(
-    model: onnx.ModelProto, mean: Sequence[float], std: Sequence[float], rank: int
-) -> None:
-    """Put `(x - mean) / std` in front of the graph."""
-    graph = model.graph
-    for name, values in (("preprocess.mean", mean), ("preprocess.std", std)):
-        array = per_channel(np.array(values, np.float32), rank)
-        graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    former, graph.input[0].name = graph.input[0].name, "preprocess.input"
-    make = onnx.helper.make_node
-    graph.node.insert(0, make("Div", ["preprocess.centred", "preprocess.std"], [former]))
-    graph.node.insert(
-        0, make("Sub", ["preprocess.input", "preprocess.mean"], ["preprocess.centred"])
-    )
+@cache
+def _newest_opset() -> int:
+    for opset in range(onnx.defs.onnx_opset_version(), 18, -1):
+        version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+        header = f'<ir_version: {version}, opset_import: ["" : {opset}]>'
+        model = onnx.parser.parse_model(
+            f"{header} g (float[1] x) => (float[1] y) {{ y = Relu(x) }}"
+        )
+        with suppress(PoluError):
+            Session(model.SerializeToString(), 1)
+            return opset
+    return 18

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from polu_export.errors import PoluError
 from polu_export.graph.tools import channel_values, constant, producer, serialize
-from polu_export.runtime.session import open_session
+from polu_export.runtime.backends.onnx import Session
 from polu_export.util.arrays import Array, per_channel
 from polu_ops import VARIANTS, Variant, reference
 from polu_ops.function import make_node
@@ -23,7 +23,7 @@ _ELEMENTWISE = _POWERS | {
     "Identity", "LeakyRelu", "Less", "LessOrEqual", "Max", "Min", "Mul", "Neg", "Not", "Or",
     "Reciprocal", "Relu", "Sign", "Sub", "Sum", "Where",
 }  # fmt: skip
-_MAX_REGION = 32
+_MAX_REGION = 40
 _SIZES = np.logspace(-37, 12, 197, dtype=np.float32)
 _PROBES = np.concatenate([-_SIZES, _SIZES, np.zeros(1, np.float32)])[:, None]
 
@@ -36,6 +36,7 @@ class _Trial:
     end: ir.Value
     answers: Array
     constants: list[Array]
+    axis: int
 
 
 def recognize(model: ir.Model) -> list[ir.Value]:
@@ -75,14 +76,15 @@ def _trials(power: ir.Node, order: dict[ir.Node, int], opset: int) -> Iterator[_
         if node and node.op_type in _ELEMENTWISE:
             starts += [value for value in dict.fromkeys(node.inputs) if value not in starts]
         if start.dtype == ir.DataType.FLOAT and start.shape and len(start.shape) >= 2:
-            region = _region(start, len(start.shape), order)
-            if power in region:
-                yield from _probe(start, region, power, opset)
+            regions = {a: _region(start, a, order) for a in sorted({1, len(start.shape) - 1})}
+            axis = max(regions, key=lambda a: len(regions[a]))
+            if power in regions[axis]:
+                yield from _probe(start, regions[axis], power, axis, opset)
 
 
-def _region(start: ir.Value, rank: int, order: dict[ir.Node, int]) -> list[ir.Node]:
-    """The element-wise nodes that depend on nothing but `start` and per-channel constants."""
-    values = [start]
+def _region(start: ir.Value, axis: int, order: dict[ir.Node, int]) -> list[ir.Node]:
+    """The element-wise nodes that depend on nothing but `start` and constants along `axis`."""
+    values, rank = [start], len(start.shape or ())
     nodes: list[ir.Node] = []
     for value in values:
         for node in value.consumers():
@@ -90,14 +92,16 @@ def _region(start: ir.Value, rank: int, order: dict[ir.Node, int]) -> list[ir.No
                 continue
             others = (v for v in node.inputs if v is not None and v not in values)
             if len(nodes) < _MAX_REGION and all(
-                channel_values(_fixed(v), rank) is not None for v in others
+                channel_values(_fixed(v), rank, axis) is not None for v in others
             ):
                 nodes.append(node)
                 values.append(node.outputs[0])
     return sorted(nodes, key=order.__getitem__)
 
 
-def _probe(start: ir.Value, region: list[ir.Node], power: ir.Node, opset: int) -> Iterator[_Trial]:
+def _probe(
+    start: ir.Value, region: list[ir.Node], power: ir.Node, axis: int, opset: int
+) -> Iterator[_Trial]:
     assert start.shape is not None
     x = ir.val("x", ir.DataType.FLOAT)
     tape, copies = ir.tape.Tape(), {start: x}
@@ -106,7 +110,7 @@ def _probe(start: ir.Value, region: list[ir.Node], power: ir.Node, opset: int) -
     for node in region:
         for value in node.inputs:
             if value is not None and value not in copies:
-                row = channel_values(_fixed(value), len(start.shape))
+                row = channel_values(_fixed(value), len(start.shape), axis)
                 assert row is not None
                 constants.append(row)
                 tensor = ir.tensor(row.reshape(()) if row.size == 1 else row)
@@ -117,13 +121,13 @@ def _probe(start: ir.Value, region: list[ir.Node], power: ir.Node, opset: int) -
             after.append(node.outputs[0])
     ends = [value for value in after if value.dtype in (ir.DataType.FLOAT, None)]
     graph = ir.Graph([x], [copies[v] for v in ends], nodes=tape.nodes, opset_imports={"": opset})
-    session = open_session(serialize(ir.Model(graph, ir_version=8)), threads=1, level="none")
+    session = Session(serialize(ir.Model(graph, ir_version=8)), threads=1, level="none")
     channels = max(map(len, constants), default=1)
-    answers = session.run(None, {"x": _PROBES.repeat(channels, axis=1)})
+    answers = session.run({"x": _PROBES.repeat(channels, axis=1)}, session.outputs).values()
     same_shapes = (v.shape is None or v.shape[1:] == start.shape[1:] for v in ends)
     for end, answer, same in zip(ends, answers, same_shapes, strict=True):
         if same:
-            yield _Trial(start, end, answer, constants)
+            yield _Trial(start, end, answer, constants, axis)
 
 
 def _identify(trial: _Trial) -> tuple[Array, Variant] | None:
@@ -155,7 +159,7 @@ def _replace(graph: ir.Graph, trial: _Trial, exponent: Array, variant: Variant) 
     if not (exponent > 0).all():
         raise PoluError(f"a PoLU has the exponent {exponent.min():g}: an exponent must be above 0")
     assert trial.start.shape is not None
-    tensor = ir.tensor(per_channel(exponent, len(trial.start.shape)))
+    tensor = ir.tensor(per_channel(exponent, len(trial.start.shape) + 1 - trial.axis))
     holder = ir.node("Constant", [], {"value": tensor})
     node = make_node(trial.start, holder.outputs[0], variant)
     trial.end.type, trial.end.shape = trial.start.type, trial.start.shape

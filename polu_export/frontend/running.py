@@ -1,65 +1,89 @@
-"""Running a source as the user gave it."""
+"""Running a source as the user gave it, and what that shows of its contract."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import numpy as np
+import onnx_ir as ir
 from torch import nn
 
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError, explained
+from polu_export.frontend.outputs import meaning
 from polu_export.frontend.source import Source
-from polu_export.package.manifest import Contract
-from polu_export.parity.layers import LayerReference
-from polu_export.runtime.engine import Engine
-from polu_export.runtime.session import bare_runner
-from polu_export.runtime.torch_files import torch_runner
-from polu_export.util.arrays import OUTPUT, Floats, Runner
-from polu_export.util.quiet import quiet
+from polu_export.package.contract import Contract, Task, Values
+from polu_export.runtime.backends import CPU, Backend, require_cpu
+from polu_export.runtime.backends.module import Module
+from polu_export.runtime.backends.onnx import Level, Session
+from polu_export.runtime.engine import AnyBatch, Engine
+from polu_export.util.arrays import INPUT, OUTPUT, Floats
 
 
-def source_runner(source: Source, threads: int | None = None) -> Runner:
+def source_engine(
+    source: Source, threads: int | None = None, provider: str = CPU, level: Level = "none"
+) -> Engine:
     """Takes any batch size, even if the network does not."""
-    network, batch = source.network, source.batch
-    if isinstance(network, nn.Module):
-        run = torch_runner(network, batch, threads)
-    else:
-        run = (bare_runner if batch else Engine)(network.SerializeToString(), threads, level="none")
-    if batch is None:
-        return run
-    layers = in_batches(lambda x, _: {OUTPUT: run(x)}, batch)
-    return lambda x: layers(x, {})[OUTPUT]
+    network = source.network
+
+    def load(count: int) -> Backend:
+        if not isinstance(network, nn.Module):
+            session = Session(network.SerializeToString(), count, provider, level, once=True)
+            return AnyBatch(session, source.batch)
+        require_cpu(provider, "a torch network")
+        module = Module(network)
+        return AnyBatch(lambda x: module.run({INPUT: x}, [OUTPUT])[OUTPUT], source.batch)
+
+    return Engine(load, threads, chunk=16, own_threads=True)
 
 
-def contract_of(source: Source, run: Runner) -> Contract:
-    """Runs the network, to count its classes and to refuse what is no classifier."""
+def contract_of(source: Source, run: Engine, graph: Callable[[], ir.Graph]) -> Contract:
+    """`graph` is asked for only if the outputs alone leave their meaning open."""
     assert source.shape
-    x = synthetic_inputs(source.shape)[:2]
-    with quiet(), explained(f"the network does not run on an input of {list(source.shape)}"):
-        # Dropout, or a batch norm in training mode, answers the first input differently each time.
-        logits, again = run(x), run(x[[0, 0]])
-    if logits.ndim != 2 or len(logits) != len(x):
-        raise PoluError(f"the network gives {list(logits.shape)}, but logits are [batch, classes]")
-    if not np.allclose(logits[0], again[0], rtol=1e-4, atol=1e-5, equal_nan=True):
-        raise PoluError("the network gives different answers to one input: save it after .eval()")
+    values: Values
+    if source.architecture:
+        shape: tuple[int, ...] = (len(source.architecture.classes),)
+        values, independent = "logits", False
+        if (found := run(synthetic_inputs(source.shape)[:1]).shape[1:]) != shape:
+            raise PoluError(f"the network has {shape[0]} class names, but gives {list(found)}")
+    else:
+        outputs = _trial_outputs(source, run)
+        shape, values, independent = outputs.shape[1:], source.values or "logits", False
+        if len(shape) == 1 and source.values is None and source.task != "features":
+            values, independent = meaning(outputs, graph)
+    task: Task = source.task or ("multi-label" if independent else "classes")
+    if len(shape) > 1:
+        task = "features"
+    elif shape == (1,) and task != "features":
+        task = "binary"
+    if (
+        source.task == "multi-label"
+        and source.values is None
+        and values != "logits"
+        and not independent
+    ):
+        raise PoluError("the network ends in a softmax, so it has no --multi-label probabilities")
+    names = source.classes.names if source.classes else None
+    if task == "binary" and names and len(names) == 1:
+        names = (f"not {names[0]}", names[0])
     return Contract(
         shape=source.shape,
         unit_range=source.unit_range,
-        class_count=logits.shape[1],
-        classes=source.classes,
+        mean=source.mean,
+        std=source.std,
+        transform=source.transform,
+        output_shape=shape,
+        task=task,
+        values=values,
+        classes=names,
+        class_ids=source.classes and source.classes.ids,
     )
 
 
-def in_batches(layers: LayerReference, size: int) -> LayerReference:
-    """Feed a network of fixed batch size, repeating inputs to fill its last batch."""
-
-    def fill(values: Floats, start: int) -> Floats:
-        return np.resize(values[start : start + size], (size, *values.shape[1:]))
-
-    def run(x: Floats, given: Mapping[str, Floats]) -> dict[str, Floats]:
-        parts = [
-            layers(fill(x, start), {name: fill(value, start) for name, value in given.items()})
-            for start in range(0, len(x), size)
-        ]
-        return {name: np.concatenate([part[name] for part in parts])[: len(x)] for name in parts[0]}
-
-    return run
+def _trial_outputs(source: Source, run: Engine) -> Floats:
+    assert source.shape
+    x = synthetic_inputs(source.shape)[:2]
+    with explained(f"the network does not run on an input of {list(source.shape)}"):
+        # Dropout, or a batch norm in training mode, answers the first input differently each time.
+        outputs, again = run(x), run(x[[0, 0]])
+    if not np.allclose(outputs[0], again[0], rtol=1e-4, atol=1e-5, equal_nan=True):
+        raise PoluError("the network gives different answers to one input: save it after .eval()")
+    return outputs

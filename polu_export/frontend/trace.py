@@ -1,27 +1,26 @@
 """A source as an ONNX graph, and as the reference that every file is then held to."""
 
 import io
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-import numpy as np
+import msgspec
 import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
-from torch.export import Dim, ExportedProgram
 
-from polu_export.data.synthetic import synthetic_inputs
-from polu_export.errors import explained
+from polu_export.errors import PoluError, explained
+from polu_export.frontend import onnx_ends
 from polu_export.frontend.canonical import OPSET, Canonical, canonicalize
-from polu_export.frontend.running import contract_of, in_batches, source_runner
+from polu_export.frontend.programs import example_for, program_graph
+from polu_export.frontend.running import contract_of, source_engine
 from polu_export.frontend.source import Source
-from polu_export.package.manifest import Contract
-from polu_export.parity.gate import Reference
-from polu_export.parity.layers import LayerReference, graph_reference
-from polu_export.util.arrays import OUTPUT, Floats
-from polu_export.util.quiet import quiet
+from polu_export.graph.tools import item_shape
+from polu_export.package.contract import Contract
+from polu_export.parity.reference import LayerReference, Reference, graph_reference
+from polu_export.util.arrays import OUTPUT
 
 
 @dataclass(frozen=True)
@@ -29,94 +28,62 @@ class Traced:
     canonical: Canonical
     contract: Contract
     reference: Reference
-    program: ExportedProgram | None = None
 
 
-def example_for(source: Source) -> torch.Tensor:
+def trace(source: Source, dynamic_size: bool = False) -> Traced:
     assert source.shape
-    # Exporters take a batch of 1 to be fixed.
-    return torch.tensor(
-        np.resize(synthetic_inputs(source.shape), (source.batch or 2, *source.shape))
-    )
+    if dynamic_size and len(source.shape) != 3:
+        raise PoluError(f"--dynamic-size is for pictures, not for {list(source.shape)}")
+    run, traced = source_engine(source), cache(lambda: _graph_of(source, dynamic_size))
+    contract = contract_of(source, run, lambda: traced()[0].model.graph)
+    canonical, layers, batch = traced()
+    if dynamic_size and item_shape(canonical.model.graph.inputs[0]):
+        raise PoluError("the network takes only one size of picture: drop --dynamic-size")
+    name = "torch" if isinstance(source.network, nn.Module) else "the source ONNX file"
+    contract = msgspec.structs.replace(contract, dynamic_size=dynamic_size)
+    return Traced(canonical, contract, Reference(name, run, layers, batch))
 
 
-def trace(source: Source) -> Traced:
-    run = source_runner(source)
-    contract = contract_of(source, run)
-    network, example = source.network, example_for(source)
-    program = None
-    with quiet(), explained("cannot export the network"), torch.no_grad():
-        if isinstance(network, onnx.ModelProto):
-            canonical, layers = _from_graph(network)
-        elif any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
-            canonical, layers = _from_graph(_export_script(network, example))
-        else:
-            free = None if source.batch else ({0: Dim.AUTO},)
-            program = torch.export.export(network, (example,), dynamic_shapes=free)
-            canonical, layers = _from_program(program)
-    if source.batch:
-        layers = in_batches(layers, source.batch)
-    name = "torch" if isinstance(network, nn.Module) else "the source ONNX file"
-    return Traced(canonical, contract, Reference(name, run, layers), program)
+def describe_source(source: Source) -> Contract:
+    """Its contract, with no export unless that is needed to tell what the outputs mean."""
+    with source_engine(source) as run:
+        return contract_of(source, run, lambda: _graph_of(source, False)[0].model.graph)
 
 
-def _from_graph(plain: onnx.ModelProto) -> tuple[Canonical, LayerReference]:
-    content = plain.SerializeToString()
-    canonical = canonicalize(onnx.load_from_string(content))
-    names = canonical.former_names | {OUTPUT: plain.graph.output[0].name}
-    return canonical, graph_reference(content, names)
+@torch.no_grad()
+@explained("cannot export the network")
+def _graph_of(source: Source, dynamic_size: bool) -> tuple[Canonical, LayerReference, int | None]:
+    """The graph, its layers' reference, and the only batch size that the reference takes."""
+    network = source.network
+    assert source.shape
+    if isinstance(network, nn.Module):
+        if not any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
+            return program_graph(network, source, dynamic_size)
+        network = _export_script(network, example_for(source))
+    dims = network.graph.input[0].type.tensor_type.shape.dim
+    if dynamic_size and any(dim.dim_value > 0 for dim in dims[2:]):
+        raise PoluError("the file takes only one size of picture: drop --dynamic-size")
+    sizes = (source.shape[0], "height", "width") if dynamic_size else source.shape
+    plain = onnx.ModelProto()
+    plain.CopyFrom(network)
+    onnx_ends.set_shape(plain, [source.batch or "batch", *sizes])
+    plain.graph.output[0].type.tensor_type.ClearField("shape")
+    canonical = canonicalize(ir.from_proto(plain))
+    names = canonical.former_names | {OUTPUT: network.graph.output[0].name}
+    return canonical, graph_reference(network, names), source.batch
 
 
 def _export_script(network: nn.Module, example: torch.Tensor) -> onnx.ModelProto:
     """Only the older exporter reads TorchScript."""
     buffer: Any = io.BytesIO()
+    free = {0: "batch"} | ({2: "height", 3: "width"} if example.dim() == 4 else {})
     torch.onnx.export(
-        torch.jit.trace(network.eval(), example, check_trace=False),
+        torch.jit.trace(network.eval(), example, check_trace=False, strict=False),
         (example,),
         buffer,
         dynamo=False,
         opset_version=OPSET,
         input_names=["x"],
-        dynamic_axes={"x": {0: "batch"}},
+        dynamic_axes={"x": free},
     )
     return onnx.load_from_string(buffer.getvalue())
-
-
-def _from_program(program: ExportedProgram) -> tuple[Canonical, LayerReference]:
-    _float_bounds(program)
-    # Unoptimised, each ONNX value has the name of the torch node that it stands for.
-    try:
-        exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
-    except torch.onnx.OnnxExporterError as error:  # Its own text is advice on filing a bug.
-        raise (error.__cause__ or error) from None
-    assert exported and exported.exported_program
-    module: Any = exported.exported_program.module(check_guards=False)
-    canonical = canonicalize(
-        ir.to_proto(exported.model), {node.name for node in module.graph.nodes}
-    )
-
-    @torch.no_grad()
-    def layers(x: Floats, given: Mapping[str, Floats]) -> dict[str, Floats]:
-        ours = {former: name for name, former in canonical.former_names.items() if name in given}
-        found = {}
-
-        class Forced(torch.fx.Interpreter):
-            def run_node(self, node: torch.fx.Node) -> Any:
-                value = super().run_node(node)
-                if (name := ours.get(node.name)) is None:
-                    return value
-                found[name] = value.numpy()
-                return torch.tensor(given[name]) if given[name].shape == value.shape else value
-
-        found[OUTPUT] = Forced(module).run(torch.tensor(x)).numpy()
-        return found
-
-    return canonical, layers
-
-
-def _float_bounds(program: ExportedProgram) -> None:
-    """The exporter fails on `clamp(0.1, 1)`, a common guard for exponents, unless 1 is a float."""
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default):
-        if node.meta["val"].is_floating_point():
-            node.args = tuple(float(arg) if isinstance(arg, int) else arg for arg in node.args)
-    program.graph_module.recompile()

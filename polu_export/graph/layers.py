@@ -14,11 +14,12 @@ NHWC = "@nhwc"
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     activation: bool = False
-    # In the int8 file: the value that holds the codes, which mean (code - offset) * scale.
+    weighted: bool = False
+    # In an int8 file: the value that holds the codes, which mean (code - offset) * scale.
     codes: str | None = None
     scale: tuple[float, ...] = ()
     offset: tuple[float, ...] = ()
-    # In the int8 file: whether more than the rounding of the output sets this layer apart.
+    # In a lossy file: whether more than the rounding of the output sets this layer apart.
     lossy: bool = False
 
 

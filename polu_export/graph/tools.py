@@ -51,12 +51,12 @@ def item_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return sizes if len(sizes) == len(value.shape) - 1 else None
 
 
-def channel_values(array: Array | None, rank: int) -> Array | None:
-    """The values along axis 1, if `array` at this rank varies along no other axis."""
+def channel_values(array: Array | None, rank: int, axis: int = 1) -> Array | None:
+    """The values along `axis`, if `array` at this rank varies along no other axis."""
     if array is None or array.ndim > rank or not array.size:
         return None
     array = array.reshape((1,) * (rank - array.ndim) + array.shape)
-    first = array[(slice(1), slice(None), *[slice(1)] * (rank - 2))]
+    first = array[tuple(slice(None if i == axis else 1) for i in range(rank))]
     return first.ravel() if (array == first).all() else None
 
 

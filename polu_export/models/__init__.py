@@ -1,1 +1,7 @@
-"""PoLU-NIN and its baselines."""
+"""PoLU-NIN and its baselines, `convert`, and our checkpoint."""
+
+from typing import Literal
+
+Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu"]
+Exponents = Literal["channel", "shared", "fixed"]
+Preprocessing = Literal["standardize", "contrast", "zca"]

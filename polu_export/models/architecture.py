@@ -1,15 +1,14 @@
 """Everything needed to rebuild a network, as plain data."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
+from polu_export.data import Interpolation
+from polu_export.data.transform import Transform
+from polu_export.models import Activation, Exponents, Preprocessing
 from polu_ops import Variant
-
-Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu"]
-Exponents = Literal["channel", "shared", "fixed"]
-Preprocessing = Literal["standardize", "contrast", "zca"]
 
 MAX_SIDE = 1024
 MAX_ZCA_PIXELS = 64 * 64  # The matrix has (3 * pixels)^2 entries: 600 MB at this size.
@@ -28,6 +27,14 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     batch_norm: bool = False
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.5
     preprocessing: Preprocessing = "standardize"
+    # How pictures were brought to `size` for training.
+    resize: int | None = None
+    interpolation: Interpolation = "bilinear"
+    stretch: bool = False
+
+    @property
+    def transform(self) -> Transform:
+        return Transform.of(self.size, self.resize, self.stretch, self.interpolation)
 
     def __post_init__(self) -> None:
         if self.preprocessing == "zca" and self.size[0] * self.size[1] > MAX_ZCA_PIXELS:

@@ -1,11 +1,20 @@
 """Preprocessing as modules, so that it is saved and exported with the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from polu_export.models.architecture import Architecture
+
+
+class Pixels(Protocol):
+    """uint8 images: a tensor, or anything else that can be read in parts."""
+
+    def __len__(self) -> int: ...
+
+    def split(self, size: int, /) -> Iterable[Tensor]: ...
 
 
 class Standardize(nn.Module):
@@ -20,12 +29,14 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).reshape(shape))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).reshape(shape))
 
-    def fit(self, pixels: Tensor) -> None:
+    def fit(self, pixels: Pixels) -> None:
         levels = torch.arange(256, dtype=torch.float64) / 255
-        for channel in range(3):
-            chunks = (chunk[:, channel].flatten() for chunk in pixels.split(256))
-            counts = torch.stack([chunk.bincount(minlength=256) for chunk in chunks]).sum(0)
-            shares = counts.cpu() / counts.sum().item()
+        counts = torch.zeros(3, 256, dtype=torch.int64)
+        for chunk in pixels.split(64):
+            counts += torch.stack(
+                [plane.flatten().bincount(minlength=256) for plane in chunk.unbind(1)]
+            ).cpu()
+        for channel, shares in enumerate(counts / counts[0].sum().item()):
             mean = (shares * levels).sum()
             self.mean[channel] = mean
             self.std[channel] = (shares * (levels - mean) ** 2).sum().sqrt().clamp(min=1 / 255)
@@ -43,7 +54,7 @@ class Contrast(nn.Module):
         # Less than one grey level of contrast is rounding error, and must not be amplified.
         self.least = 1 / 255
 
-    def fit(self, pixels: Tensor) -> None:
+    def fit(self, pixels: Pixels) -> None:
         """Each image is its own measure: there is nothing to learn."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +76,7 @@ class Whiten(nn.Module):
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("matrix", torch.eye(features))
 
-    def fit(self, pixels: Tensor) -> None:
+    def fit(self, pixels: Pixels) -> None:
         mean = torch.zeros_like(self.mean, dtype=torch.float64)
         moment = torch.zeros_like(self.matrix, dtype=torch.float64)
         for chunk in pixels.split(2048):

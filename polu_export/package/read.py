@@ -1,21 +1,21 @@
 """Opening a package, and refusing one that is damaged."""
 
+import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from polu_export.errors import PoluError, explained
-from polu_export.package.manifest import FORMAT, GOLDEN, MANIFEST, MODELS, README, VERSION, Manifest
+from polu_export.package.artifacts import FAST, Artifact, find
+from polu_export.package.manifest import FORMAT, GOLDEN, MANIFEST, VERSION, Manifest
+from polu_export.package.migrate import from_version_1
 from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
-
-
-class _Header(msgspec.Struct):
-    format: object = None
-    version: object = None
+_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
 @dataclass(frozen=True)
@@ -23,65 +23,90 @@ class Package:
     folder: Path
     manifest: Manifest
 
-    def path(self, name: str) -> Path:
-        """A file of the package, once its checksum has been verified."""
-        path, entry = self.folder / name, self.manifest.files[name]
+    def verify(self, name: str) -> None:
+        with explained(f"cannot read {self.folder / name}"):
+            self._require(name, checksum(self._path(name)))
+
+    def read(self, name: str) -> bytes:
+        """A file's content. The very bytes that are given are checked against the manifest."""
+        with explained(f"cannot read {self.folder / name}"):
+            content = self._path(name).read_bytes()
+        self._require(name, hashlib.sha256(content).hexdigest())
+        return content
+
+    def _path(self, name: str) -> Path:
+        path = self.folder / name
         if not path.is_file():
             raise PoluError(f"the package is incomplete: {path} is missing")
-        with explained(f"cannot read {path}"):
-            if path.stat().st_size != entry.size or checksum(path) != entry.sha256:
-                raise PoluError(f"the package is damaged: {path} does not match its checksum")
+        if path.stat().st_size != self.manifest.files[name].size:
+            self._require(name, "")
         return path
 
-    def model(self, choice: str | None = None) -> str:
+    def _require(self, name: str, digest: str) -> None:
+        if digest != self.manifest.files[name].sha256:
+            raise PoluError(
+                f"the package is damaged, or was replaced as it was read: {self.folder / name} "
+                "does not match its checksum"
+            )
+
+    def artifact(self, choice: str | None = None) -> Artifact:
         """The file that `choice` names, briefly or in full; by default the fast float one."""
-        held = self.manifest.models
-        if choice is None:
-            return next(name for name in MODELS.values() if name in held)
-        if (name := MODELS.get(choice, choice)) not in held:
-            raise PoluError(f"{self.folder} has no {name}; it holds {', '.join(held)}")
-        return name
+        held = self.manifest.artifacts
+        usable = [artifact for artifact in held if not artifact.is_code]
+        found = find(choice) if choice else FAST if FAST in held else next(iter(usable), None)
+        if found not in held:
+            wanted = found.name if found else f"{choice or 'file'} of a kind that this release runs"
+            raise PoluError(
+                f"{self.folder} has no {wanted}; it holds {', '.join(a.name for a in held)}"
+            )
+        assert found
+        return found
 
 
 def open_package(folder: str | os.PathLike[str]) -> Package:
     folder = Path(folder)
     path = folder / MANIFEST
-    if not path.is_file():
-        reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise PoluError(f"{folder} is not a package: {reason}")
-    with explained(f"{path} is damaged"):
+    with explained(f"{path} is damaged or cannot be read"):
+        if not path.is_file():
+            reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise PoluError(f"{folder} is not a package: {reason}")
         if path.stat().st_size > _MAX_MANIFEST:
             raise PoluError(f"{path} is larger than the limit of 64 MiB")
-        text = path.read_text("utf-8-sig")
-        header = msgspec.json.decode(text, type=_Header)
-        if header.format != FORMAT:
+        fields = msgspec.json.decode(path.read_text("utf-8-sig"))
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise PoluError(f"{folder} is not a package: its {MANIFEST} is another program's")
-        if header.version != VERSION:
+        if (version := fields.get("version")) not in range(1, VERSION + 1):
             raise PoluError(
-                f"{folder} has package format version {header.version}, and this release reads "
+                f"{folder} has package format version {version}, and this release reads "
                 f"up to {VERSION}: upgrade polu-export"
             )
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.convert(from_version_1(fields) if version == 1 else fields, Manifest)
     for name in manifest.files:
-        if name not in (*MODELS.values(), GOLDEN, README):
+        if not _INSIDE.fullmatch(name):
             raise PoluError(f"{path} lists {name!r}, which is not a file inside a package")
     verified = {file.name for file in manifest.parity.files}
-    if GOLDEN not in manifest.files or not verified or verified != set(manifest.models):
+    if (
+        GOLDEN not in manifest.files
+        or not verified
+        or verified - {*manifest.unknown} != {*manifest.models}
+    ):
         raise PoluError(f"{path} is damaged: its list of files is incomplete")
     return Package(folder, manifest)
 
 
-def open_package_or_file(path: str | os.PathLike[str], choice: str | None) -> tuple[Package, str]:
+def open_artifact(path: str | os.PathLike[str], choice: str | None) -> tuple[Package, Artifact]:
     """A package and one model of it, from the folder's path or from the model file's."""
     path = Path(path)
     if path.is_file():
-        if choice is not None and MODELS.get(choice, choice) != path.name:
+        if choice is not None and find(choice) != find(path.name):
             raise PoluError(f"{path} and --file {choice} name different files")
         path, choice = path.parent, path.name
     package = open_package(path)
-    return package, package.model(choice)
+    return package, package.artifact(choice)
 
 
 def is_in_package(path: Path) -> bool:
-    """Whether `path` stands for a package: a folder, or a model file beside a manifest."""
-    return path.is_dir() or (path.name in MODELS.values() and path.with_name(MANIFEST).is_file())
+    """Whether `path` stands for a package: its folder, or a model file beside its manifest."""
+    if path.is_dir():  # A published model's folder has a configuration and no manifest.
+        return (path / MANIFEST).exists() or not (path / "config.json").exists()
+    return find(path.name) is not None and (path.parent / MANIFEST).is_file()

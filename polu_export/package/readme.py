@@ -1,47 +1,126 @@
 """The README inside a package."""
 
-from polu_export.package.manifest import (
-    FAST,
-    GOLDEN,
-    INT8,
-    MANIFEST,
-    PLAIN,
-    PT2,
-    TORCHSCRIPT,
-    Contract,
-)
+from collections.abc import Sequence
+
+from polu_export.package.artifacts import FAST, PLAIN, Artifact
+from polu_export.package.contract import LUMA, Contract
+from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.util.markdown import table
 
-_PURPOSES = {
-    PLAIN: "The network as it was defined, with one `polu::PoLU` node for each PoLU.",
-    FAST: "The same network in plain operators, rewritten for speed. Serve this one.",
-    INT8: "Quantised: faster still, with slightly different logits.",
-    TORCHSCRIPT: "For `torch.jit.load`.",
-    PT2: "For `torch.export.load`.",
-    GOLDEN: "Synthetic inputs and the logits that they should give.",
-    MANIFEST: "Checksums, the input contract, class names and parity results.",
-}
-_SNIPPETS = {
-    FAST: (
-        "import numpy as np\nimport onnxruntime as ort\n\n"
-        'session = ort.InferenceSession("{name}")\n'
-        "batch = np.random.rand(1, {shape}).astype(np.float32)\n"
-        'logits = session.run(["logits"], {{"input": batch}})[0]\n'
+# For each back end: its imports, and how it turns `batch` into `output`.
+_RUN = {
+    "onnx": (
+        "import onnxruntime",
+        'session = onnxruntime.InferenceSession("{name}")\n'
+        'output = session.run(None, {{"input": batch}})[0][0]',
     ),
-    TORCHSCRIPT: 'import torch\n\nlogits = torch.jit.load("{name}")(torch.rand(1, {shape}))\n',
-    PT2: 'import torch\n\nlogits = torch.export.load("{name}").module()(torch.rand(1, {shape}))\n',
+    "torchscript": (
+        "import torch",
+        'output = torch.jit.load("{name}")(torch.tensor(batch))[0].detach().numpy()',
+    ),
+    "pt2": (
+        "import torch",
+        'output = torch.export.load("{name}").module()(torch.tensor(batch))[0].detach().numpy()',
+    ),
 }
+_DECODE = """\
+def read(path):
+    image = ImageOps.exif_transpose(opened := Image.open(path))
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":
+        raise ValueError("use polu-export for pictures with more than 8 bits of grey")
+    alpha = image.convert("RGBA").getchannel("A") if opened.has_transparency_data else None
+    image = image if image.mode in ("L", "CMYK") else image.convert("RGBA").convert("RGB")
+    if profile:
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+    image = image.convert("RGB")
+    if alpha:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+"""
+_RUNTIMES = (
+    f"Load `{FAST.name}` in onnxruntime on a CPU, and in OpenVINO, OpenCV or a browser. "
+    f"Load `{PLAIN.name}` in tools that read or convert graphs, and time both on a GPU. "
+    "It holds PoLU as a local function, which OpenVINO and OpenCV do not load."
+)
 
 
-def package_readme(models: list[str], contract: Contract) -> str:
-    name = next(name for name in _SNIPPETS if name in models)
-    snippet = _SNIPPETS[name].format(name=name, shape=", ".join(map(str, contract.shape)))
-    rows = [(f"`{file}`", _PURPOSES[file]) for file in [*models, GOLDEN, MANIFEST]]
-    return (
-        "# Model package\n\n"
-        f"Input `input`: {contract.describe()}.\n"
-        f"Output `logits`: float32 [batch, {contract.class_count}].\n\n"
-        f"```python\n{snippet}print(logits.argmax(1))\n```\n\n"
-        "Run `polu-export check .` on the machine that will serve it.\n\n"
-        f"{table(['file', 'purpose'], rows)}\n"
+def package_readme(artifacts: Sequence[Artifact], contract: Contract) -> str:
+    """Class names are the user's text, so the snippet reads them and the page holds none."""
+    rows = [(f"`{artifact.name}`", artifact.purpose) for artifact in artifacts] + [
+        (f"`{GOLDEN}`", "Synthetic inputs and the outputs that they should give."),
+        (f"`{MANIFEST}`", "Checksums, the contract with its class names, and parity results."),
+    ]
+    pictures = contract.transform if contract.unit_range else None
+    sections = [
+        "# Model package",
+        f"The input `{contract.input}` is {contract.describe()}. "
+        + (f"A picture is {pictures.describe()}. " if pictures else "")
+        + f"The output `{contract.output}` is {contract.describe_output()}.",
+        f"```python\n{_snippet(FAST if FAST in artifacts else artifacts[0], contract)}\n```",
+        "Run `polu-export check .` on the machine that will serve the package.",
+        table(["file", "purpose"], rows),
+        *[_RUNTIMES] * (FAST in artifacts),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _snippet(artifact: Artifact, contract: Contract) -> str:
+    library, run = _RUN[artifact.backend]
+    run = run.format(name=artifact.name)
+    if not (contract.transform and contract.unit_range):
+        batch = f"batch = np.zeros({(1, *contract.shape)}, np.float32)  # Put your input here."
+        return f"import numpy as np\n{library}\n\n{batch}\n{run}\nprint(output)"
+    imports = f"import io\nimport json\nimport sys\n\nimport numpy as np\n{library}\n"
+    return "\n".join(
+        [
+            f"{imports}from PIL import Image, ImageCms, ImageOps\n\n",
+            _DECODE + "\n".join(f"    {line}" for line in _resize(contract)) + "\n\n",
+            'batch = read(sys.argv[1] if sys.argv[1:] else "picture.jpg")',
+            run,
+            *_answer(contract),
+        ]
     )
+
+
+def _resize(contract: Contract) -> list[str]:
+    transform = contract.for_pictures()
+    (height, width), (rows, columns) = transform.resize, transform.crop
+    halve = "int" if transform.round_down else "round"
+    lines = [f"width, height = {width}, {height}"]
+    if not transform.stretch:
+        lines = [
+            f"width = max({width}, {height} * image.width // image.height)",
+            f"height = max({height}, {width} * image.height // image.width)",
+        ]
+    method = transform.interpolation.upper()
+    lines += [
+        f"image = image.resize((width, height), Image.Resampling.{method})",
+        f"left, top = {halve}((width - {columns}) / 2), {halve}((height - {rows}) / 2)",
+        f"pixels = np.asarray(image)[None, top : top + {rows}, left : left + {columns}]",
+    ]
+    if contract.shape[0] == 1:
+        lines.append(f"pixels = (pixels * {list(LUMA)}).sum(axis=3, keepdims=True)")
+    if contract.dtype == "uint8":
+        return [*lines, "return np.rint(pixels).astype(np.uint8)"]
+    return [*lines, "return (pixels.transpose(0, 3, 1, 2) / 255).astype(np.float32)"]
+
+
+def _answer(contract: Contract) -> list[str]:
+    if contract.task == "features":
+        return ["print(output)"]
+    formula = {"probabilities": "output", "log-probabilities": "np.exp(output)"}.get(
+        contract.values,
+        "np.exp(output - np.logaddexp.reduce(output))"
+        if contract.task == "classes"
+        else "np.exp(-np.logaddexp(0, -output))",
+    )
+    return [
+        f"probabilities = {formula}",
+        *["probabilities = np.append(1 - probabilities, probabilities)"]
+        * (contract.task == "binary"),
+        f'with open("{MANIFEST}", encoding="utf-8") as file:',
+        '    classes = json.load(file)["contract"]["classes"]',
+        "best = int(probabilities.argmax())",
+        "print(classes[best] if classes else best, probabilities[best])",
+    ]

@@ -4,33 +4,33 @@ import msgspec
 
 
 class Limits(msgspec.Struct, frozen=True):
-    """Bounds on each input's largest logit error: on their median, and on the worst of them."""
+    """Bounds on each input's largest output error: on their median, and on the worst of them."""
 
-    bulk: float
-    tail: float
+    median: float
+    largest: float
 
 
 class LogitResult(msgspec.Struct, frozen=True):
-    inputs: str  # "golden" or "data"
+    inputs: str  # "golden", "data", or another size of golden inputs
     count: int
-    agreement: float  # percent of inputs with the reference's class
-    bulk: float
-    tail: float
-    limits: Limits | None = None  # None for int8 on real images, which is judged by class
+    agreement: float  # percent of inputs with the reference's answer
+    median: float
+    largest: float
+    limits: Limits | None = None  # None for a lossy file on real images, which is judged by answer
     least_agreement: float = 0.0
 
     @property
     def problem(self) -> str | None:
-        if self.limits and not self.bulk <= self.limits.bulk:
-            found = f"median logit error {self.bulk:.2g} is above {self.limits.bulk:.2g}"
-        elif self.limits and not self.tail <= self.limits.tail:
-            found = f"largest logit error {self.tail:.2g} is above {self.limits.tail:.2g}"
+        if self.limits and not self.median <= self.limits.median:
+            found = f"median logit error {self.median:.2g} is above {self.limits.median:.2g}"
+        elif self.limits and not self.largest <= self.limits.largest:
+            found = f"largest logit error {self.largest:.2g} is above {self.limits.largest:.2g}"
         elif self.agreement < self.least_agreement:
             found = f"agreement {self.agreement:.2f}% is below {self.least_agreement:.2f}%"
+        elif not self.largest < float("inf"):
+            found = "non-finite logits"
         else:
-            return (
-                None if self.tail < float("inf") else f"non-finite logits on {self.inputs} inputs"
-            )
+            return None
         return f"{found} on {self.inputs} inputs"
 
 
@@ -46,10 +46,41 @@ class LayerResult(msgspec.Struct, frozen=True):
         return self.error <= self.limit
 
 
-class FileResult(msgspec.Struct, frozen=True):
+class LossyResult(msgspec.Struct, frozen=True):
+    """How a lossy file did on images that calibration did not see. Figures are in percent."""
+
+    images: int
+    agreement: float
+    float_top1: float | None
+    top1: float | None
+    max_drop: float
+    # The layers that were left more exact to meet the budget.
+    kept_in_float: tuple[str, ...] = ()
+    kept_in_16_bits: tuple[str, ...] = ()
+
+    @property
+    def drop(self) -> float:
+        """Without labels, every changed answer counts as lost."""
+        if self.float_top1 is None or self.top1 is None:
+            return round(100 - self.agreement, 6)
+        return round(self.float_top1 - self.top1, 6)
+
+    def describe(self) -> str:
+        parts = [f"same answer as float on {self.agreement:.2f}% of {self.images} held-out images"]
+        if self.float_top1 is not None:
+            parts.insert(0, f"top-1 {self.top1:.2f}% against {self.float_top1:.2f}% in float")
+        for form, layers in (("float", self.kept_in_float), ("16 bits", self.kept_in_16_bits)):
+            parts += [f"kept in {form}: {', '.join(layers)}"] * bool(layers)
+        return "; ".join(parts)
+
+
+class FileResult(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     logits: tuple[LogitResult, ...] = ()
     layers: tuple[LayerResult, ...] = ()
+    defect: str | None = None  # what is wrong with the file beside its numbers
+    sha256: str | None = None
+    seconds: float = 0.0
 
     @property
     def first_fault(self) -> LayerResult | None:
@@ -58,6 +89,8 @@ class FileResult(msgspec.Struct, frozen=True):
     @property
     def problem(self) -> str | None:
         """One line that says what is wrong and where, or None for a pass."""
+        if self.defect:
+            return self.defect
         if fault := self.first_fault:
             also = f" (or {', '.join(fault.includes)}, computed with it)" if fault.includes else ""
             return (
@@ -73,6 +106,8 @@ class Report(msgspec.Struct, frozen=True):
     reference: str
     provider: str
     files: tuple[FileResult, ...]
+    skipped: dict[str, str] = {}  # the reason for each model file that was not run
+    environment: dict[str, str] = {}  # the reference's checksum, the CPU, and versions
 
     @property
     def problems(self) -> list[str]:

@@ -1,80 +1,143 @@
-"""Putting a package in place: whole or not at all, and never over a file that is not ours."""
+"""Putting a package in place: whole or not at all, and never over a file that is not ours.
 
+The new package is built beside the old one and is given links to the user's own files. The two
+folders then change places in one step.
+"""
+
+import glob
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from polu_export.errors import PoluError, one_line
 from polu_export.package.manifest import MANIFEST
 from polu_export.package.read import open_package
-from polu_export.util.files import scratch_name
+from polu_export.util.files import exchange, scratch_name
+
+_NEW, _OLD, _LOCK = "new", "old", "lock"
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `destination` if the block ends well."""
+def staged(destination: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield an empty folder that becomes `destination` if the block ends well.
+
+    `inputs` are files that the export reads, and so must not replace.
+    """
     try:
         folder = destination.resolve()
-        _foreign_files(folder)  # Refuse before the work, not after it.
         folder.parent.mkdir(parents=True, exist_ok=True)
-        staging = scratch_name(folder)
-        staging.mkdir()
+        _sweep(folder)
+        ours = _our_files(folder)  # Refuse before the work, not after it.
+        for path in inputs:
+            if path.resolve() in (folder / name for name in ours):
+                raise PoluError(
+                    f"will not replace {path}, which this export reads: pass another -o"
+                )
+        scratch = scratch_name(folder)
+        scratch.mkdir()
         try:
-            yield staging
-            _publish(staging, folder)
+            with FileLock(scratch / _LOCK):
+                (scratch / _NEW).mkdir()
+                yield scratch / _NEW
+                _publish(scratch, folder)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            _discard(scratch, folder)
     except OSError as error:
         raise PoluError(f"cannot write {destination}: {one_line(error)}") from error
 
 
-def _foreign_files(folder: Path) -> list[Path]:
-    """What the user has added to our package. Any other content is a reason to refuse."""
+def _sweep(folder: Path) -> None:
+    """Clear away what killed exports left. A living one holds its lock."""
+    for scratch in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.tmp"):
+        # Until it holds one of these, its owner may be about to take the lock.
+        if (scratch / _NEW).exists() or (scratch / _OLD).exists():
+            with suppress(Timeout, OSError), FileLock(scratch / _LOCK, timeout=0):
+                _discard(scratch, folder)
+
+
+def _discard(scratch: Path, folder: Path) -> None:
+    with suppress(OSError):
+        if (scratch / _OLD).exists() and not folder.exists():
+            (scratch / _OLD).rename(folder)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _our_files(folder: Path) -> set[str]:
+    """The files of the package that is there. Any other content is a reason to refuse."""
     if not folder.exists():
-        return []
+        return set()
     if not folder.is_dir():
         raise PoluError(f"cannot write {folder}: it is a file, not a folder")
-    if folder.is_mount() or Path.cwd().is_relative_to(folder):
+    if Path.cwd().is_relative_to(folder) or _holds_a_mount(folder):
         raise PoluError(
-            f"cannot replace {folder}, a mount point or working folder: pass a new one in it"
+            f"cannot replace {folder}, which is or holds a mount point or the working folder: "
+            "pass a new folder in it"
         )
-    entries = list(folder.iterdir())
-    if not entries:
-        return []
+    if not os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise PoluError(f"cannot write {folder}: it is write-protected")
+    if not any(folder.iterdir()):
+        return set()
     try:
         package = open_package(folder)
-        ours = [package.path(p.name) for p in entries if p.name in package.manifest.files]
+        ours = {name for name in package.manifest.files if os.path.lexists(folder / name)}
+        for name in ours:
+            package.verify(name)
     except PoluError as error:
         raise PoluError(f"will not overwrite files that we did not write ({error})") from None
-    return [path for path in entries if path not in ours and path.name != MANIFEST]
+    return ours | {MANIFEST}
 
 
-def _publish(staging: Path, folder: Path) -> None:
-    foreign = _foreign_files(folder)
-    for path in foreign:
-        if os.path.lexists(staging / path.name):
-            raise PoluError(f"will not overwrite {path}, which we did not write")
-    for path in staging.iterdir():
+def _holds_a_mount(folder: Path) -> bool:
+    return any(os.path.ismount(parent) for parent, _, _ in os.walk(folder))
+
+
+def _foreign(folder: Path, ours: set[str], below: str = "") -> Iterator[str]:
+    """What the user has added, each as high up as it goes."""
+    for path in sorted((folder / below).iterdir()):
+        name = below + path.name
+        if not path.is_symlink() and any(own.startswith(f"{name}/") for own in ours):
+            yield from _foreign(folder, ours, f"{name}/")
+        elif name not in ours:
+            yield name
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):  # Some file systems have no hard links.
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _publish(scratch: Path, folder: Path) -> None:
+    new, ours = scratch / _NEW, _our_files(folder)
+    for path in filter(Path.is_file, new.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     if not folder.exists():
-        staging.rename(folder)
+        new.rename(folder)
         return
-    old = scratch_name(folder)
-    ours = [path.name for path in folder.iterdir() if path not in foreign]
-    shutil.copymode(folder, staging)
-    try:
-        folder.rename(old)
-        staging.rename(folder)
-    except BaseException:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        raise
-    for path in old.iterdir():
-        if path.name in ours:
-            path.unlink()
+    for name in _foreign(folder, ours):
+        source, target = folder / name, new / name
+        if os.path.lexists(target):
+            raise PoluError(f"will not overwrite {source}, which we did not write")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir() and not source.is_symlink():
+            shutil.copytree(source, target, symlinks=True, copy_function=_link)
         else:
-            path.rename(folder / path.name)
-    old.rmdir()
+            _link(source, target)
+    shutil.copymode(folder, new)
+    old = new
+    if not exchange(new, folder):  # Between these two, `_discard` or `_sweep` would undo the first.
+        old = folder.rename(scratch / _OLD)
+        new.rename(folder)
+    # The originals take the place of their links, with whatever was written to them meanwhile.
+    with suppress(OSError):
+        for name in _foreign(old, ours):
+            if not os.path.lexists(folder / name):
+                (old / name).rename(folder / name)
+            else:
+                exchange(old / name, folder / name)

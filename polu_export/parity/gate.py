@@ -1,98 +1,171 @@
-"""The gate that both `export` and `check` put saved files through."""
+"""The gate that both `export` and `check` put files through."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+import onnx
 
-from polu_export.data.open import Dataset
+from polu_export.data.dataset import Dataset
 from polu_export.errors import explained
-from polu_export.package.manifest import INT8, Contract, Int8Result
-from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult
-from polu_export.parity.golden import Golden, make_golden
-from polu_export.parity.layers import LayerReference, compare_layers, read_layers
+from polu_export.graph.protos import without_bytes_input
+from polu_export.package.artifacts import MAX_DROP, PLAIN, Artifact
+from polu_export.package.contract import Contract
+from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
+from polu_export.parity.exposed import Exposed, ExposedBackend, ExposedGraph
+from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, take_fingerprints
+from polu_export.parity.golden import MAIN, Goldens, make_golden
+from polu_export.parity.layers import judge_layers, measure_layers
 from polu_export.parity.logits import compare_logits
+from polu_export.parity.reference import Reference, graph_reference
+from polu_export.runtime.backends import CPU
+from polu_export.runtime.backends.onnx import Level, Session
+from polu_export.runtime.engine import Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
-from polu_export.runtime.files import open_runner
-from polu_export.runtime.session import CPU, Level, bare_runner
-from polu_export.util.arrays import Floats, Runner
+from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
 from polu_export.util.progress import progress
 
-REAL_IMAGES = 512
+_REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
 _LAYER_VALUES = 4 * 3 * 32 * 32
-
-
-@dataclass(frozen=True)
-class Reference:
-    name: str
-    run: Runner
-    layers: LayerReference
 
 
 @dataclass(frozen=True)
 class RealImages:
     dataset: Dataset
-    contract: Contract
     logits: Floats
     limits: Limits
 
 
-def make_real(reference: Runner, dataset: Dataset, contract: Contract) -> RealImages:
-    logits = run_dataset(reference, dataset, contract, "Running the reference")
-    some = np.concatenate(list(contract.batches(dataset.sample(32))))
-    return RealImages(dataset, contract, logits, make_golden(reference, some).limits)
+def make_real(reference: Engine, dataset: Dataset, contract: Contract) -> RealImages:
+    dataset = dataset.sample(
+        min(_REAL_IMAGES, 2 + _REAL_OUTPUTS // math.prod(contract.output_shape))
+    )
+    floats = msgspec.structs.replace(contract, dtype="float32")
+    logits = run_dataset(reference, dataset, floats, "Running the reference")
+    some = next(dataset.sample(32).batches(contract.for_pictures(), 32))
+    return RealImages(dataset, logits, make_golden(reference, contract.to_floats(some)).limits)
 
 
 @dataclass(frozen=True)
 class Gate:
     reference: Reference
+    contract: Contract
     real: RealImages | None = None
-    int8: Int8Result | None = None
-    # For each lossy int8 layer. None at export, where accuracy on real images is the judge.
-    allowances: Mapping[str, float] | None = field(default_factory=dict)
+    # Of `model.onnx`: compared if there are any. At export, they are filled in.
+    fingerprints: Fingerprints | None = None
     provider: str = CPU
     threads: int | None = None
     level: Level = "all"
 
-    def verify(self, path: Path, golden: Golden) -> FileResult:
-        with explained(f"{path.name} does not run"), progress(f"Checking {path.name}"):
-            runner = self._bare_runner(path)
-            actual = np.concatenate([runner(batch) for batch in _uneven(golden.inputs)])
-            logits = [compare_logits("golden", actual, golden.logits, golden.limits)]
-            layers = self._layers(path, golden.inputs) if path.suffix == ".onnx" else ()
-        if self.real:
-            logits.append(self._on_real_images(path, self.real))
-        return FileResult(path.name, tuple(logits), layers)
+    def verify(
+        self,
+        artifact: Artifact,
+        content: bytes,
+        goldens: Goldens,
+        accuracy: LossyResult | None = None,
+        recorded: FileResult | None = None,
+    ) -> FileResult:
+        """`recorded` is the file's result at export. Without it, this is the export."""
+        start, layers, defect = time.perf_counter(), (), None
+        with explained(f"{artifact.name} does not run"), progress(f"Checking {artifact.name}"):
+            logits = list(self._on_golden(artifact, content, goldens))
+            if self.real:
+                logits.append(self._on_real_images(artifact, content, self.real, accuracy))
+            if artifact.layers:
+                layers, defect = self._by_layer(artifact, content, goldens[MAIN].inputs, recorded)
+        digest, seconds = hashlib.sha256(content).hexdigest(), time.perf_counter() - start
+        return FileResult(artifact.name, tuple(logits), layers, defect, digest, round(seconds, 3))
 
-    def _bare_runner(self, path: Path) -> Runner:
-        """Runs each batch as it is given, as a server would."""
-        if path.suffix != ".onnx":
-            return open_runner(path, self.threads, self.provider)
-        return bare_runner(path.read_bytes(), self.threads, self.provider, self.level)
+    def _on_golden(
+        self, artifact: Artifact, content: bytes, goldens: Goldens
+    ) -> Iterator[LogitResult]:
+        """Each batch runs as it is given, as on a server."""
+        with open_engine(artifact, content, self.threads, self.provider) as engine:
+            if artifact.layers == "graph":
+                backend = Session(content, self.threads, self.provider, self.level, once=True)
+            else:
+                backend = engine.backend(engine.threads)  # type: ignore[assignment]
+            for label, golden in goldens.items():
+                batches = _uneven(self.contract.encode(golden.inputs))
+                actual = np.concatenate(
+                    [backend.run({INPUT: x}, [OUTPUT])[OUTPUT] for x in batches]
+                )
+                yield compare_logits(label, actual, golden.logits, golden.limits, self.contract)
 
-    def _layers(self, path: Path, inputs: Floats) -> tuple[LayerResult, ...]:
-        x = inputs[: max(2, _LAYER_VALUES // inputs[0].size)]
-        layers, actual = read_layers(
-            path.read_bytes(), x, threads=self.threads, provider=self.provider, level=self.level
-        )
-        return compare_layers(layers, actual, self.reference.layers(x, actual), self.allowances)
-
-    def _on_real_images(self, path: Path, real: RealImages) -> LogitResult:
-        runner = open_runner(path, self.threads, self.provider)
-        actual = run_dataset(runner, real.dataset, real.contract, f"Checking {path.name}")
-        if path.name != INT8 or self.int8 is None:
-            return compare_logits("data", actual, real.logits, real.limits)
+    def _on_real_images(
+        self, artifact: Artifact, content: bytes, real: RealImages, accuracy: LossyResult | None
+    ) -> LogitResult:
+        with open_engine(artifact, content, self.threads, self.provider) as engine:
+            actual = run_dataset(engine, real.dataset, self.contract, f"Checking {artifact.name}")
+        if not artifact.lossy:
+            return compare_logits("data", actual, real.logits, real.limits, self.contract)
         # As many changed answers as at export, plus the budget, plus what chance allows.
-        rate = min(1.0, (100 - self.int8.agreement + self.int8.max_drop) / 100)
+        accuracy = accuracy or LossyResult(0, 100, None, None, MAX_DROP)
+        rate = min(1.0, (100 - accuracy.agreement + accuracy.max_drop) / 100)
         allowed = rate + (4 * math.sqrt(rate * len(actual)) + 1) / len(actual)
-        result = compare_logits("data", actual, real.logits, None)
+        result = compare_logits("data", actual, real.logits, None, self.contract)
         return msgspec.structs.replace(result, least_agreement=100 * (1 - allowed))
 
+    def _by_layer(
+        self, artifact: Artifact, content: bytes, inputs: Floats, recorded: FileResult | None
+    ) -> tuple[tuple[LayerResult, ...], str | None]:
+        with open_engine(artifact, content, self.threads, self.provider) as engine:
+            file: Exposed
+            if artifact.layers == "graph":
+                options = {"threads": self.threads, "provider": self.provider, "level": self.level}
+                file = ExposedGraph(onnx.load_from_string(content), **options)
+            else:
+                file = ExposedBackend(engine.backend(engine.threads))
+            defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
+            if defect or not self.reference.layers:
+                return (), defect
+            own = inputs[: max(1, _LAYER_VALUES // inputs[0].size)]
+            x = np.resize(own, (self.reference.batch or len(own), *own.shape[1:]))
+            actual = file.read(encoded := self.contract.encode(x))
+            errors = measure_layers(file, actual, encoded, x, self.reference.layers)
+        if artifact is PLAIN and isinstance(file, ExposedGraph) and self.fingerprints is not None:
+            if len(own) != len(x):
+                actual = file.read(self.contract.encode(own))
+            # Keep only the shapes.
+            actual = {name: np.broadcast_to(np.float32(0), v.shape) for name, v in actual.items()}
+            without_bytes_input(file.model)
+            found = take_fingerprints(graph_reference(file.model), own, actual)
+            if recorded is None:
+                self.fingerprints.update(found)
+            for name, changed in compare_fingerprints(found, self.fingerprints).items():
+                errors[name] = np.maximum(errors[name], changed)
+        allowances = recorded and {layer.name: layer.limit for layer in recorded.layers}
+        return judge_layers(file, errors, allowances, artifact.weight_error), None
 
-def _uneven(inputs: Floats) -> Iterator[Floats]:
+    def _other_contract(self, file: Exposed) -> str | None:
+        if file.contract is None:
+            return None
+        return describe_differences(
+            Contract.from_json(file.contract), self.contract, "the manifest"
+        )
+
+
+def describe_differences(one: Contract, other: Contract, other_name: str) -> str | None:
+    found = (f"{name} {a}, where {other_name} has {b}" for name, a, b in one.differences(other))
+    listed = "; ".join(found)
+    return f"its contract has {listed}" if listed else None
+
+
+def _lost_layers(artifact: Artifact, file: Exposed, recorded: FileResult | None) -> str | None:
+    """A graph must hold each weighted layer, and any file each layer that it held at export."""
+    needed = [x.name for x in file.layers if x.weighted and artifact.layers == "graph"]
+    needed += [layer.name for layer in recorded.layers] if recorded else []
+    lost = [name for name in dict.fromkeys([*needed, OUTPUT]) if name not in file.held]
+    if lost:
+        return f"the layer test cannot run: {len(lost)} layers are lost, first {lost[0]}"
+    return None
+
+
+def _uneven(inputs: Array) -> Iterator[Array]:
     """Batches of 1, 2, 3 and so on, which proves that the batch size is free."""
     start, size = 0, 1
     while start < len(inputs):

@@ -1,138 +1,115 @@
 """Judging a file layer by layer.
 
 The file runs once with its layers exposed. The reference then computes each layer from the file's
-own input to that layer, so no error is inherited or amplified, and a fixed limit does fit.
+own input to that layer, so no error is inherited or amplified, and a fixed limit does fit. Each
+activation is compared a second time with all its channels below zero, which tests every exponent.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import onnx
 
-from polu_export.errors import PoluError
-from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
+from polu_export.graph.layers import Layer
 from polu_export.package.results import LayerResult
-from polu_export.runtime.session import open_session
-from polu_export.util.arrays import INPUT, Array, Floats, per_channel
+from polu_export.parity.exposed import Exposed, Values, dequantize
+from polu_export.parity.reference import LayerReference
+from polu_export.util.arrays import Array, Floats, per_channel
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4
+_GROUP_VALUES = 2**24
 
-# From the input and a file's layers, to each of those layers as it should follow from the others.
-LayerReference = Callable[[Floats, Mapping[str, Floats]], Mapping[str, Floats]]
-
-
-def layers_of(model: onnx.ModelProto) -> list[Layer]:
-    for entry in model.metadata_props:
-        if entry.key == LAYERS_KEY:
-            return decode_layers(entry.value)
-    raise PoluError("an ONNX file of the package has lost its list of layers")
+Errors = dict[str, Array]  # of each channel, by layer
 
 
-def _expose(model: onnx.ModelProto, names: list[str]) -> bytes:
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    content: bytes = model.SerializeToString()
-    return content
-
-
-def graph_reference(content: bytes, names: Mapping[str, str] | None = None) -> LayerReference:
-    """An ONNX graph as the reference, unoptimised. `names` gives its names for our layers."""
-
-    def reference(x: Floats, given: Mapping[str, Floats]) -> dict[str, Floats]:
-        model = onnx.load_from_string(content)
-        own = {name: names[name] if names else name for name in given}
-        feeds = {model.graph.input[0].name: x}
-        fed = {own[name]: f"{own[name]}@given" for name in given}
-        for node in model.graph.node:
-            node.input[:] = [fed.get(name, name) for name in node.input]
-        for name, value in given.items():
-            feeds[fed[own[name]]] = value
-            kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-            model.graph.input.append(onnx.helper.make_tensor_value_info(fed[own[name]], kind, None))
-        session = open_session(_expose(model, list(own.values())), level="none")
-        return dict(zip(given, session.run(None, feeds), strict=True))
-
-    return reference
-
-
-def read_layers(content: bytes, x: Floats, **session: Any) -> tuple[list[Layer], dict[str, Floats]]:
-    """A file's list of layers, and the values of those that it holds: float, channels first."""
-    model = onnx.load_from_string(content)
-    layers = layers_of(model)
-    values = {name for node in model.graph.node for name in node.output}
-    held = [
-        (layer, name)
-        for layer in layers
-        if (
-            name := next(
-                (n for n in (layer.codes, layer.name, layer.name + NHWC) if n in values), None
-            )
-        )
-    ]
-    wanted = list(dict.fromkeys(name for _, name in held))  # Two layers may share their codes.
-    exposed = open_session(_expose(model, wanted), **session)
-    outputs = dict(zip(wanted, exposed.run(None, {INPUT: x}), strict=True))
-    found = {}
-    for layer, name in held:
-        value = outputs[name]
-        if name == layer.codes:
-            value = _decode(layer, value, value.ndim)
-        found[layer.name] = np.moveaxis(value, -1, 1).copy() if name.endswith(NHWC) else value
-    return layers, found
-
-
-def _decode(layer: Layer, codes: Array | int, rank: int) -> Floats:
-    offset, scale = (per_channel(v, rank).astype(np.float32) for v in (layer.offset, layer.scale))
-    return (codes - offset) * scale
-
-
-def compare_layers(
-    layers: list[Layer],
-    actual: Mapping[str, Floats],
-    expected: Mapping[str, Floats],
-    allowances: Mapping[str, float] | None,
-) -> tuple[LayerResult, ...]:
-    """Lossy int8 layers are held to `allowances` or, with None, set their own."""
-    results = []
+def steps(layers: Sequence[Layer], held: Sequence[str]) -> Iterator[tuple[Layer, list[Layer]]]:
+    """Each layer that a file holds, with those before it that it computes in the same step."""
     skipped: list[Layer] = []
     for layer in layers:
-        if layer.name not in actual:
+        if layer.name in held:
+            yield layer, skipped
+            skipped = []
+        else:
             skipped.append(layer)
-            continue
-        errors = _channel_errors(layer, actual[layer.name], expected[layer.name])
-        error = float(errors.max())
-        limit = ACTIVATION_LIMIT if layer.activation and not skipped else LIMIT
+
+
+def groups(names: Sequence[str], values: Mapping[str, Array]) -> Iterator[list[str]]:
+    """As many layers at a time as fit in a little memory."""
+    group: list[str] = []
+    for name in names:
+        if group and sum(values[n].size for n in [*group, name]) > _GROUP_VALUES:
+            yield group
+            group = []
+        group.append(name)
+    if group:
+        yield group
+
+
+def measure_layers(
+    file: Exposed, actual: Values, encoded: Array, x: Floats, reference: LayerReference
+) -> Errors:
+    """`encoded` is the input `x` as the file takes it, and `actual` what it then holds."""
+    layers = {layer.name: layer for layer in file.layers}
+    errors = {}
+    for group in groups(file.held, actual):
+        for name, expected in zip(group, reference(x, actual, group), strict=True):
+            errors[name] = channel_errors(layers[name], actual[name], expected)
+    active = [
+        layer.name
+        for layer, skipped in steps(file.layers, file.held)
+        if not layer.lossy and any(part.activation for part in [*skipped, layer])
+    ]
+    for group in groups(active, actual):
+        given, found = file.probe(encoded, actual, group)
+        for name, expected in zip(
+            found, reference(x, given, list(found)) if found else (), strict=True
+        ):
+            probed = channel_errors(layers[name], found[name], expected, not layers[name].weighted)
+            errors[name] = np.maximum(errors[name], probed)
+    return errors
+
+
+def judge_layers(
+    file: Exposed, errors: Errors, allowances: Mapping[str, float] | None, weight_error: float = 0
+) -> tuple[LayerResult, ...]:
+    """Lossy layers are held to `allowances` or, with None, set their own."""
+    results = []
+    for layer, skipped in steps(file.layers, file.held):
+        error = float(errors[layer.name].max())
+        exact = layer.activation and not skipped
+        limit = ACTIVATION_LIMIT if exact else LIMIT + weight_error
         if layer.lossy and allowances is None:
             limit += 1.5 * error + 2e-3 if error < np.inf else 0
         elif layer.lossy and allowances:
             limit = allowances.get(layer.name, limit)
         includes = tuple(earlier.name for earlier in skipped)
-        results.append(LayerResult(layer.name, error, limit, int(errors.argmax()), includes))
-        skipped = []
+        results.append(
+            LayerResult(layer.name, error, limit, int(errors[layer.name].argmax()), includes)
+        )
     return tuple(results)
 
 
-def _channel_errors(layer: Layer, actual: Floats, expected: Floats) -> Array:
+def channel_errors(layer: Layer, actual: Floats, expected: Floats, alone: bool = False) -> Array:
+    """Relative to the channel's size or, unless `alone`, to the layer's if that is larger."""
     if actual.shape != expected.shape:
         return np.array([np.inf])
     with np.errstate(all="ignore"):
         if layer.codes:
-            expected = expected.clip(
-                _decode(layer, 0, actual.ndim), _decode(layer, 255, actual.ndim)
-            )
+            expected = expected.clip(*(dequantize(layer, end, actual.ndim) for end in (0, 255)))
             rounding = per_channel(layer.scale, actual.ndim).astype(np.float32) * 0.501
             excess = np.maximum(np.abs(actual - expected) - rounding, 0)
         else:
             excess = actual - expected
-        power, errors = _mean_square(expected), _mean_square(excess)
-        errors = np.sqrt(errors / np.maximum(power, max(power.mean(), 1e-60)))
+        power, errors = mean_square(expected), mean_square(excess)
+        if not np.isfinite(power).all():  # Such as a mask of minus infinity, which must be kept.
+            power = mean_square(np.where(np.isinf(expected), 0, expected))
+            errors = mean_square(np.where(actual == expected, 0, excess))
+        errors = np.sqrt(errors / np.maximum(power, max(0 if alone else power.mean(), 1e-60)))
     return np.where(np.isnan(errors), np.inf, errors)
 
 
-def _mean_square(values: Floats) -> Array:
+def mean_square(values: Floats) -> Array:
     """Of each channel. In float64, where no square of a float32 overflows."""
-    rows = values.reshape(*values.shape[:2], -1)
-    total: Array = np.einsum("nci,nci->c", rows, rows, dtype=np.float64)
-    return total / int(rows.shape[0] * rows.shape[2])
+    axes = list(range(values.ndim))
+    total: Array = np.einsum(values, axes, values, axes, [1], dtype=np.float64)
+    return total / (values.size // values.shape[1])

@@ -1,6 +1,6 @@
-"""Judging a whole file by its logits.
+"""Judging a whole file by its outputs.
 
-PoLU's slope is unbounded at zero, so rounding errors have a long tail and no fixed tolerance
+PoLU's slope is unbounded at zero, so a few rounding errors grow large and no fixed tolerance
 fits. The limits are what the reference itself moves by when its input is jittered.
 """
 
@@ -9,12 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from polu_export.errors import PoluError
+from polu_export.package.contract import Contract
 from polu_export.package.results import Limits, LogitResult
 from polu_export.util.arrays import Array, Floats, Runner
 
 # On inputs in 0 to 1. The first is about the rounding error of the least exact layer that we write.
 MEDIAN_JITTER, LARGEST_JITTER = 2e-6, 1e-4
 MARGIN = 4.0
+_NOT_FINITE = "the network itself gives non-finite logits (NaN or infinity)"
 
 
 def logit_errors(actual: Array, expected: Array) -> Array:
@@ -22,30 +24,35 @@ def logit_errors(actual: Array, expected: Array) -> Array:
     if actual.shape != expected.shape:
         return np.full(len(expected), np.inf)
     with np.errstate(invalid="ignore"):
-        errors: Array = np.abs(actual.astype(np.float64) - expected).max(axis=1)
+        errors: Array = _largest(actual - expected).astype(np.float64)
     return np.where(np.isnan(errors), np.inf, errors)
+
+
+def _largest(values: Array) -> Array:
+    largest: Array = np.abs(values).reshape(len(values), -1).max(axis=1)
+    return largest
 
 
 def measure_limits(reference: Runner, inputs: Floats, expected: Floats) -> Limits:
     if not np.isfinite(expected).all():
-        raise PoluError("the network itself gives non-finite logits (NaN or infinity)")
+        raise PoluError(_NOT_FINITE)
     noise = np.random.default_rng(0).standard_normal(inputs.shape, np.float32)
 
     def limit(jitter: float, summary: Callable[[Array], float]) -> float:
         moved = summary(logit_errors(reference(inputs + np.float32(jitter) * noise), expected))
         # A network may ignore its input altogether, and its last layer still rounds.
-        return float(MARGIN * moved + jitter / 4 * summary(np.abs(expected).max(axis=1)))
+        return float(MARGIN * moved + jitter / 4 * summary(_largest(expected)))
 
     limits = Limits(limit(MEDIAN_JITTER, np.median), limit(LARGEST_JITTER, np.max))
-    if not np.isfinite([limits.bulk, limits.tail]).all():
-        raise PoluError("the network itself gives non-finite logits (NaN or infinity)")
+    if not np.isfinite([limits.median, limits.largest]).all():
+        raise PoluError(_NOT_FINITE)
     return limits
 
 
 def compare_logits(
-    label: str, actual: Array, expected: Array, limits: Limits | None
+    label: str, actual: Array, expected: Array, limits: Limits | None, contract: Contract
 ) -> LogitResult:
     errors = logit_errors(actual, expected)
-    same = actual.shape == expected.shape and actual.argmax(axis=1) == expected.argmax(axis=1)
-    agreement, bulk, tail = 100 * np.mean(same), np.median(errors), errors.max()
-    return LogitResult(label, len(errors), float(agreement), float(bulk), float(tail), limits)
+    same = actual.shape == expected.shape and contract.same_answers(actual, expected)
+    figures = 100 * np.mean(same), np.median(errors), errors.max()
+    return LogitResult(label, len(errors), *map(float, figures), limits)  # type: ignore[call-arg, arg-type]

@@ -1,1 +1,1 @@
-"""Running the files of a package. Only `torch_files` imports torch."""
+"""Running the files of a package. Only the back ends for torch's files import torch."""

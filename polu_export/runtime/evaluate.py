@@ -5,45 +5,55 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from polu_export.data.open import Dataset
-from polu_export.errors import PoluError
-from polu_export.package.manifest import Contract
+from polu_export.data.dataset import Dataset, Item, decode
+from polu_export.package.contract import Contract
+from polu_export.runtime.engine import Engine
 from polu_export.util.arrays import Array, Floats, Runner
 from polu_export.util.progress import progress
 
+_NO_TEST = "these images are not a test split, so the model may have been trained on them"
 
-class Accuracy(msgspec.Struct, frozen=True):
+
+class Accuracy(msgspec.Struct, frozen=True, omit_defaults=True):
     images: int
     top1: float  # percent
     top5: float
+    warning: str | None = None
 
 
-def stream_logits(
-    runner: Runner, dataset: Dataset, contract: Contract, label: str
+def stream_outputs(
+    engine: Engine, dataset: Dataset, contract: Contract, label: str
 ) -> Iterator[Floats]:
+    transform = contract.for_pictures()
+
+    def work(items: list[Item], run: Runner) -> Floats:
+        return run(contract.from_pixels(decode(items, transform)))
+
     with progress(label, len(dataset)) as advance:
-        for batch in contract.batches(dataset):
-            yield runner(batch)
-            advance(len(batch))
+        for outputs in engine.stream(work, dataset.items(), transform.chunk):
+            yield outputs
+            advance(len(outputs))
 
 
-def run_dataset(runner: Runner, dataset: Dataset, contract: Contract, label: str) -> Floats:
-    return np.concatenate(list(stream_logits(runner, dataset, contract, label)))
+def run_dataset(engine: Engine, dataset: Dataset, contract: Contract, label: str) -> Floats:
+    return np.concatenate(list(stream_outputs(engine, dataset, contract, label)))
 
 
-def top_classes(runner: Runner, dataset: Dataset, contract: Contract, label: str) -> Array:
-    """Each image's five likeliest classes."""
-    best = []
-    for logits in stream_logits(runner, dataset, contract, label):
-        if not np.isfinite(logits).all():
-            raise PoluError("the network gives non-finite logits (NaN or infinity)")
-        best.append(np.argsort(-logits, axis=1, kind="stable")[:, :5].copy())
-    return np.concatenate(best)
+def top_classes(outputs: Floats, contract: Contract, count: int) -> Array:
+    """Each input's likeliest classes."""
+    scores = contract.scores(outputs)
+    if count == 1:
+        best: Array = scores.argmax(axis=1)[:, None]
+        return best
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count].copy()
 
 
-def accuracy(runner: Runner, dataset: Dataset, contract: Contract) -> Accuracy:
-    labels = dataset.labels_for(contract.classes, contract.class_count)
-    hits = top_classes(runner, dataset, contract, "Evaluating") == labels[:, None]
-    return Accuracy(
-        len(labels), float(100 * hits[:, 0].mean()), float(100 * hits.any(axis=1).mean())
-    )
+def accuracy(engine: Engine, dataset: Dataset, contract: Contract) -> Accuracy:
+    contract.for_pictures()
+    labels, best = contract.labels_of(dataset), []
+    for outputs in stream_outputs(engine, dataset, contract, "Evaluating"):
+        contract.require_finite(outputs)
+        best.append(top_classes(outputs, contract, 5))
+    hits = np.concatenate(best) == labels[:, None]
+    top1, top5 = (float(100 * hit.mean()) for hit in (hits[:, 0], hits.any(axis=1)))
+    return Accuracy(len(labels), top1, top5, None if dataset.split else _NO_TEST)

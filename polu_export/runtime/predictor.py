@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
-from PIL import Image
 
-from polu_export.data.images import Picture, Pixels, batch_size, read_image, to_input
-from polu_export.errors import PoluError, explained
-from polu_export.package.read import open_package_or_file
-from polu_export.runtime.files import open_runner
-from polu_export.runtime.session import CPU, usable_cores
-from polu_export.util.arrays import Array, Floats
+from polu_export.data.images import Picture
+from polu_export.data.transform import Pixels, to_unit_range
+from polu_export.errors import PoluError
+from polu_export.package.read import open_artifact
+from polu_export.runtime.engine import open_engine
+from polu_export.runtime.evaluate import top_classes
+from polu_export.runtime.options import RunOptions
+from polu_export.util.arrays import Array, Floats, Runner
+from polu_export.util.options import refuse_rest, take
 
 
 @dataclass(frozen=True)
@@ -24,81 +26,135 @@ class Prediction:
     probability: float
 
 
+Result = list[Prediction] | PoluError
+
+
 class Predictor:
-    """One model of a package. It is safe to call from many threads.
+    """One model of a package. It is safe to call from many threads, to fork and to pickle.
 
     Args:
         package: The package's folder, or a model file in it.
-        file: `fast` (the default), `onnx`, `int8`, `torchscript` or `pt2`.
-        threads: Cores to use; by default all that this process may.
-        provider: An onnxruntime execution provider.
+        file: The key or name of a model file; by default `fast`.
+        options: `threads` and `provider`, as on the command line.
     """
 
     def __init__(
-        self,
-        package: str | os.PathLike[str],
-        file: str | None = None,
-        *,
-        threads: int | None = None,
-        provider: str = CPU,
+        self, package: str | os.PathLike[str], file: str | None = None, **options: Any
     ) -> None:
-        opened, self.file = open_package_or_file(package, file)
-        self.contract = opened.manifest.contract
-        self.classes = self.contract.classes or tuple(map(str, range(self.contract.class_count)))
-        self._run = open_runner(opened.path(self.file), threads, provider)
-        self._threads = threads or usable_cores()
+        self._options = dict(options)
+        run = take(RunOptions, options)
+        refuse_rest(options)
+        opened, artifact = open_artifact(package, file)
+        self.file, self.contract = artifact.name, opened.manifest.contract
+        count = 0 if self.contract.task == "features" else self.contract.class_count
+        self.classes = self.contract.classes or tuple(map(str, range(count)))
+        self._path = opened.folder.absolute() / artifact.name
+        self._sha256 = opened.manifest.files[artifact.name].sha256
+        self._any_size = self.contract.dynamic_size and artifact.layers == "graph"
+        self._engine = open_engine(artifact, opened.read(artifact.name), run.threads, run.provider)
+        self._engine.backend(self._engine.threads)  # A file that cannot run is refused now.
         # The slack is for resizing filters, which overshoot.
         self._range = (-0.5, 1.5) if self.contract.unit_range else (-3e38, 3e38)
 
     def logits(self, batch: Array) -> Floats:
-        """Logits for `[batch, channels, height, width]`: floats in 0 to 1, or uint8."""
-        batch = np.asarray(batch)
-        if batch.shape[1:] != self.contract.shape:
-            raise PoluError(f"expected {self.contract.describe()}, not {list(batch.shape)}")
-        if batch.dtype != np.float32:
-            if batch.dtype != np.uint8 and batch.dtype.kind != "f":
-                raise PoluError(f"expected floats or uint8, not {batch.dtype}")
-            batch = to_input(batch) if batch.dtype == np.uint8 else batch.astype(np.float32)
-        if not len(batch):
-            return np.empty((0, self.contract.class_count), np.float32)
-        low, high = batch.min(), batch.max()
-        if not (self._range[0] <= low and high <= self._range[1]):
-            raise PoluError(f"expected {self.contract.describe()}, not values from {low} to {high}")
-        return self._run(batch)
+        """The network's own output for a batch in the form that `contract.describe()` gives.
 
-    def predict(self, picture: Picture | Array, top: int = 1) -> list[Prediction]:
-        """The likeliest classes of a file, a Pillow image or a `[height, width, 3]` uint8 array."""
-        result = next(self.predict_many([picture], top))
+        A package that takes floats in 0 to 1 also takes uint8 of the same shape.
+        """
+        contract, batch = self.contract, np.asarray(batch)
+        if batch.shape[1:] != contract.file_shape and not self._is_other_size(batch):
+            raise PoluError(f"expected {contract.describe()}, not {list(batch.shape)}")
+        if batch.dtype != contract.dtype:
+            batch = self._as_floats(batch)
+        if not len(batch):
+            return np.empty((0, *contract.output_shape), np.float32)
+        if contract.dtype == "float32":
+            low, high = batch.min(), batch.max()
+            if not (self._range[0] <= low and high <= self._range[1]):
+                raise PoluError(f"expected {contract.describe()}, not values from {low} to {high}")
+        return self._engine(batch)
+
+    def _is_other_size(self, batch: Array) -> bool:
+        channels = batch.shape[-1:] if self.contract.dtype == "uint8" else batch.shape[1:2]
+        return self._any_size and batch.ndim == 4 and channels == self.contract.shape[:1]
+
+    def _as_floats(self, batch: Array) -> Floats:
+        if self.contract.dtype == "float32" and batch.dtype.kind == "f":
+            return batch.astype(np.float32)
+        known = self.contract.unit_range or self.contract.assumed_range
+        if batch.dtype != np.uint8 or not known:
+            raise PoluError(f"expected {self.contract.describe()}, not {batch.dtype}")
+        return to_unit_range(batch)
+
+    def predict(self, picture: Picture, top: int = 1) -> list[Prediction]:
+        """The likeliest classes of one picture.
+
+        It may be a path, encoded bytes, a binary file, a Pillow image or a uint8 array of
+        `[height, width, 3]`.
+        """
+        self._require_pictures(top)
+        (result,) = self._classify([picture], self._engine, top)
         if isinstance(result, PoluError):
             raise result
         return result
 
-    def predict_many(
-        self, pictures: Iterable[Picture | Array], top: int = 1
-    ) -> Iterator[list[Prediction] | PoluError]:
-        """For each picture in turn, its likeliest classes or the reason that it cannot be read."""
+    def predict_many(self, pictures: Iterable[Picture], top: int = 1) -> Iterator[Result]:
+        """For each picture in turn, its likeliest classes or the reason that it has none."""
+        self._require_pictures(top)
+        chunks = self._engine.stream(
+            lambda chunk, run: self._classify(chunk, run, top),
+            pictures,
+            self.contract.for_pictures().chunk,
+        )
+        return (result for chunk in chunks for result in chunk)
+
+    def _require_pictures(self, top: int) -> None:
+        self.contract.for_pictures()
+        self.contract.require_classes()
         if top < 1:
             raise PoluError(f"top must be at least 1, not {top}")
-        remaining, size = iter(pictures), batch_size(self.contract.image_size)
-        with ThreadPoolExecutor(self._threads) as pool:
-            while chunk := list(islice(remaining, size)):
-                read = list((map if len(chunk) == 1 else pool.map)(self._read, chunk))
-                good = [pixels for pixels in read if not isinstance(pixels, PoluError)]
-                rows = iter(self._run(self.contract.from_pixels(np.stack(good))) if good else ())
-                for item in read:
-                    yield item if isinstance(item, PoluError) else self._rank(next(rows), top)
 
-    def _read(self, picture: Picture | Array) -> Pixels | PoluError:
-        try:
-            if isinstance(picture, np.ndarray):
-                with explained("an array must be [height, width, 3] uint8; logits() takes batches"):
-                    return read_image(Image.fromarray(picture), self.contract.image_size)
-            return read_image(picture, self.contract.image_size)
-        except PoluError as error:
-            return error
+    def _classify(self, pictures: list[Picture], run: Runner, top: int) -> list[Result]:
+        contract, transform = self.contract, self.contract.for_pictures()
+        results: dict[int, Result] = {}
+        read: dict[int, Pixels] = {}
+        for i, picture in enumerate(pictures):
+            try:
+                read[i] = transform.read(picture)
+            except PoluError as error:
+                results[i] = error
+        if read:
+            outputs = run(contract.from_pixels(np.stack(list(read.values()))))
+            best = top_classes(outputs, contract, top)
+            with np.errstate(invalid="ignore", over="ignore"):
+                chances = np.take_along_axis(contract.probabilities(outputs), best, axis=1)
+            for i, indices, odds in zip(read, best.tolist(), chances.tolist(), strict=True):
+                pairs = zip(indices, odds, strict=True)
+                results[i] = [Prediction(index, self.classes[index], p) for index, p in pairs]
+            if not np.isfinite(outputs).all():
+                for i, row in zip(read, outputs, strict=True):
+                    named = isinstance(pictures[i], str | os.PathLike)
+                    try:
+                        contract.require_finite(row, str(pictures[i]) if named else "the picture")
+                    except PoluError as error:
+                        results[i] = error
+        return [results[i] for i in range(len(pictures))]
 
-    def _rank(self, logits: Floats, top: int) -> list[Prediction]:
-        odds = np.exp(logits - logits.max())
-        odds /= odds.sum()
-        best = np.argsort(-logits, kind="stable")[:top].tolist()
-        return [Prediction(i, self.classes[i], float(odds[i])) for i in best]
+    def close(self) -> None:
+        """End its threads and free the model."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Path, str, dict[str, Any]]:
+        return self._path, self._sha256, self._options
+
+    def __setstate__(self, state: tuple[Path, str, dict[str, Any]]) -> None:
+        path, sha256, options = state
+        Predictor.__init__(self, path.parent, path.name, **options)
+        if self._sha256 != sha256:
+            raise PoluError(f"{path} has been replaced since this Predictor was made")

@@ -1,12 +1,10 @@
 """Where a run computes: device, precision, compiler and fellow processes."""
 
-import ctypes
 import os
-import platform
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,29 +42,20 @@ def claim_hardware(device: str = "auto") -> Iterator[Hardware]:
     gpu = device != "cpu" and torch.cuda.is_available()
     chosen = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if gpu else "cpu")
     if gpu:
-        torch.cuda.set_device(chosen)
-        torch.backends.cudnn.deterministic = True
-        major = torch.cuda.get_device_capability()[0]
+        major = torch.cuda.get_device_capability(chosen)[0]
         bfloat16, supported = major >= 8, major >= 7 and find_spec("triton") is not None
     else:
         bfloat16, supported = torch.cpu._is_avx512_bf16_supported(), True
-        _keep_freed_memory()
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     can_compile = supported and headers and shutil.which(os.environ.get("CXX", "g++")) is not None
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Hardware(chosen, bfloat16, can_compile)
-        return
-    dist.init_process_group("nccl" if gpu else "gloo")
-    try:
+    with ExitStack() as stack:  # The caller gets its random state and its device back.
+        stack.enter_context(torch.random.fork_rng([chosen] if gpu else []))
+        if gpu:
+            stack.enter_context(torch.cuda.device(chosen))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True))
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            yield Hardware(chosen, bfloat16, can_compile)
+            return
+        dist.init_process_group("nccl" if gpu else "gloo")
+        stack.callback(dist.destroy_process_group)
         yield Hardware(chosen, bfloat16, can_compile, dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc unmaps each large tensor, and every step faults the pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)

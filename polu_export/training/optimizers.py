@@ -1,4 +1,4 @@
-"""The optimisers of the two recipes."""
+"""The optimisers of the recipes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from polu_export.training.recipe import Settings
-from polu_ops.module import PoLU
+from polu_export.training.settings import Settings
+
+_SCALE_RATE = 0.1
 
 
 class Muon(Optimizer):
@@ -24,7 +25,7 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for kernel in group["params"]:
+            for kernel in (kernel for kernel in group["params"] if kernel.grad is not None):
                 state = self.state[kernel]
                 if not state:
                     state["average"] = torch.zeros_like(kernel)
@@ -48,21 +49,37 @@ def _orthogonalize(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(model: nn.Module, settings: Settings) -> list[Optimizer]:
+    """Each group holds its undecayed rate as `full_lr`."""
+    optimizers = _optimizers(dict(model.named_parameters()), settings)
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["full_lr"] = group["lr"]
+    return optimizers
+
+
+def _optimizers(named: dict[str, nn.Parameter], settings: Settings) -> list[Optimizer]:
     rate, decay = settings.learning_rate, settings.weight_decay
-    parameters = list(model.parameters())
     if settings.optimizer == "sgd":
-        return [torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, foreach=True)]
-    exponents = {id(m.raw_exponent) for m in model.modules() if isinstance(m, PoLU)}
+        return [
+            torch.optim.SGD(named.values(), rate, momentum=0.9, weight_decay=decay, foreach=True)
+        ]
+    # By name, which also finds them in an exported program.
+    exponents = [named.pop(name) for name in list(named) if name.endswith("raw_exponent")]
+    scales = [named.pop(name) for name in list(named) if name.endswith("log_scale")]
+    groups: list[dict[str, Any]]
+    if settings.optimizer == "adam":
+        # Pretrained weights come in any size, so each tensor's steps are a share of its own.
+        sizes = {p: max(float(p.detach().square().mean().sqrt()), 0.01) for p in named.values()}
+        groups = [{"params": [p], "lr": rate * size} for p, size in sizes.items()]
+        groups.append({"params": exponents, "lr": rate})
+        # A converted PoLU starts as ReLU, and its scale has far to go before that changes.
+        groups.append({"params": scales, "lr": _SCALE_RATE})
+        return [torch.optim.AdamW(groups, rate, weight_decay=decay, fused=True)]
     # Adam moves an exponent by its full rate at every step. Given the rate of the other vectors,
     # most exponents sink to their floor, where PoLU is a step and every rounding error shows.
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in parameters if p.dim() != 4 and id(p) not in exponents]},
-        {
-            "params": [p for p in parameters if id(p) in exponents],
-            "lr": rate / 32 / settings.epochs,
-        },
+    groups = [
+        {"params": [p for p in named.values() if p.dim() != 4] + scales},
+        {"params": exponents, "lr": rate / 32 / settings.epochs},
     ]
-    return [
-        Muon([p for p in parameters if p.dim() == 4], rate, decay),
-        torch.optim.Adam(groups, rate / 4, foreach=True),
-    ]
+    kernels = [p for p in named.values() if p.dim() == 4]
+    adam = torch.optim.Adam(groups, rate / 4, foreach=True)
+    return [Muon(kernels, rate, decay), adam] if kernels else [adam]

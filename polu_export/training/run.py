@@ -11,7 +11,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from polu_export.errors import PoluError, explained
-from polu_export.training.recipe import Settings
+from polu_export.training.settings import Settings
 from polu_export.util.files import write_text
 
 SETTINGS, BEST, LAST, METRICS = "settings.json", "model.pt", "last.pt", "metrics.csv"
@@ -50,7 +50,10 @@ def latest_run() -> Path:
 
 def read_settings(folder: Path) -> Settings:
     with explained(f"there is no run to resume in {folder}"):
-        return msgspec.json.decode((folder / SETTINGS).read_bytes(), type=Settings)
+        fields = msgspec.json.decode((folder / SETTINGS).read_bytes())
+        if "recipe" not in fields:  # A run of checkpoint format 1 stretched its pictures.
+            fields["architecture"]["stretch"] = True
+        return msgspec.convert(fields, Settings)
 
 
 @contextmanager

@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
-from polu_export.data.open import locate, open_dataset
+from polu_export.data.dataset import Dataset
+from polu_export.data.open import Data, locate, open_dataset
 from polu_export.errors import PoluError
+from polu_export.training.fit import fit
 from polu_export.training.hardware import claim_hardware
-from polu_export.training.loop import fit
-from polu_export.training.recipe import RECIPES, Settings, make_settings
+from polu_export.training.options import UNUSED_HINTS, DeviceOptions, RunSize, TrainOptions
+from polu_export.training.plan import plan
 from polu_export.training.run import (
     BEST,
     LAST,
@@ -21,50 +23,38 @@ from polu_export.training.run import (
     latest_run,
     read_settings,
 )
-
-_POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope")
-
-
-def plan(data: str | os.PathLike[str], recipe: str = "short", **options: Any) -> Settings:
-    """Settings for `data`: its class names, and its image size if that is small and uniform."""
-    if recipe not in RECIPES:
-        raise PoluError(f"the recipe must be one of {', '.join(RECIPES)}, not {recipe!r}")
-    if options.get("activation", "polu") != "polu" and options.keys() & _POLU_OPTIONS:
-        raise PoluError("the variant, exponent and slope options apply only to --activation polu")
-    dataset = open_dataset(data, "train")
-    if dataset.labels is None or dataset.labels.min() == dataset.labels.max() or len(dataset) < 4:
-        raise PoluError(f"{data} needs at least four labelled images, in at least two classes")
-    classes = dataset.classes or tuple(map(str, range(dataset.labels.max() + 1)))
-    if "size" not in options:
-        sizes = {image.shape[1:] for image in dataset.read(dataset.sample(32).rows, None)}
-        size = sizes.pop()
-        options["size"] = size if not sizes and min(size) >= 8 and max(size) <= 96 else (32, 32)
-    return make_settings(recipe, {"data": locate(data), "classes": classes, **options})
+from polu_export.training.settings import Settings
+from polu_export.util.options import given, refuse_rest, take
 
 
 def train(
-    data: str | os.PathLike[str] | None = None,
+    data: Data | None = None,
     out_dir: str | os.PathLike[str] | None = None,
     *,
     resume: bool = False,
-    device: str = "auto",
     report: Callable[[Epoch], None] = lambda _: None,
-    **options: Any,
+    describe: Callable[[str], None] = lambda _: None,
+    **keywords: Any,
 ) -> Path:
     """Train a network and give the path of its best checkpoint.
 
-    `options` are the flags of `polu-export train`, such as `recipe="paper"` or `width=0.5`.
+    The keywords are the flags of `polu-export train`, such as `recipe="paper"` or `width=0.5`, and
+    any other field of a recipe. `describe` is told what was found in `data`, and `report` of each
+    epoch.
     """
-    folder = None if out_dir is None else Path(out_dir)
+    folder, device = (
+        None if out_dir is None else Path(out_dir),
+        take(DeviceOptions, keywords).device,
+    )
+    options = _options(keywords)
     with claim_hardware(device) as hardware:
-        start = None
+        start, dataset = None, None
         if hardware.rank == 0:
-            start = _reopen(data, folder, options) if resume else _begin(data, folder, options)
-        start = hardware.from_leader(start)
-        assert start is not None
-        folder, settings = start
+            *start, dataset = (_reopen if resume else _begin)(data, folder, options, describe)
+        folder, settings = hardware.from_leader(start)  # type: ignore[misc]
+        assert folder
         try:
-            fit(folder, settings, hardware, report)
+            fit(folder, settings, dataset or open_dataset(settings.data, "train"), hardware, report)
         except PoluError:
             if not resume and hardware.rank == 0 and not (folder / LAST).exists():
                 for name in (SETTINGS, ".lock"):  # So that the mended command can use the folder.
@@ -73,28 +63,64 @@ def train(
     return folder / BEST
 
 
+def _options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, as fields of the settings."""
+    refuse_rest({name: keywords[name] for name in UNUSED_HINTS if name in keywords})
+    uncapped = keywords.get("max_slope", 1) is None
+    options = given(take(RunSize, keywords)) | given(take(TrainOptions, keywords))
+    if options.pop("exact_gradient", False) or uncapped:
+        if "max_slope" in options:
+            raise PoluError("choose one of --max-slope and --exact-gradient")
+        options["max_slope"] = None
+    if len(options.get("size", ())) == 1:
+        options["size"] *= 2
+    return options | {name: value for name, value in keywords.items() if value is not None}
+
+
 def _begin(
-    data: str | os.PathLike[str] | None, folder: Path | None, options: dict[str, Any]
-) -> tuple[Path, Settings]:
+    data: Data | None, folder: Path | None, options: dict[str, Any], describe: Callable[[str], None]
+) -> tuple[Path, Settings, Dataset]:
     if data is None:
         raise PoluError("a new run needs --data")
-    settings = plan(data, **options)
-    return create_run(folder, settings), settings
+    dataset = open_dataset(data, "train")
+    describe(dataset.describe())
+    settings = plan(data, dataset, **options)
+    describe(f"Each picture is {settings.transform.describe()}.")
+    return create_run(folder, settings), settings, dataset
 
 
 def _reopen(
-    data: str | os.PathLike[str] | None, folder: Path | None, options: dict[str, Any]
-) -> tuple[Path, Settings]:
+    data: Data | None, folder: Path | None, options: dict[str, Any], describe: Callable[[str], None]
+) -> tuple[Path, Settings, Dataset]:
     folder = folder or latest_run()
     settings = read_settings(folder)
-    saved = msgspec.structs.asdict(settings) | msgspec.structs.asdict(settings.architecture)
-    if recipe := options.pop("recipe", None):
-        options = {"optimizer": RECIPES[recipe]["optimizer"]} | options
-    for name, value in options.items():
-        if saved[name] != value:
-            raise PoluError(
-                f"{folder} began with {name} {saved[name]}, and cannot resume with {value}"
-            )
     if data is not None:  # The data may have moved.
         settings = msgspec.structs.replace(settings, data=locate(data))
-    return folder, settings
+    saved = msgspec.structs.asdict(settings) | {"size": settings.contract.shape[1:]}
+    saved["recipe"] = settings.recipe or {"sgd": "paper"}.get(settings.optimizer, "short")
+    if settings.architecture:
+        saved |= msgspec.structs.asdict(settings.architecture)
+    if start := settings.start:
+        saved |= start.hints | (start.to_polu or {}) | {"init": start.init}
+        saved |= {"activation": "polu"} if start.to_polu else {}
+    for name, value in options.items():
+        if _plain(saved.get(name)) != _plain(value) and not _same_source(saved.get(name), value):
+            raise PoluError(
+                f"{folder} began with {name} {saved.get(name)}, and cannot resume with {value}"
+            )
+    dataset = open_dataset(settings.data, "train")
+    describe(dataset.describe())
+    return folder, settings, dataset
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _same_source(saved: Any, value: Any) -> bool:
+    """A run records a path in full, and a published model with its revision."""
+    if not isinstance(saved, str) or not isinstance(value, str | os.PathLike):
+        return False
+    file, _, factory = str(value).rpartition(":")
+    spellings = (locate(value), f"{locate(file)}:{factory}")
+    return saved in spellings or saved.startswith(f"{value}@")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 # Any runtime, reduced to a batch in and its logits out.
-Runner = Callable[[Floats], Floats]
+Runner = Callable[[Array], Floats]
 
 INPUT, OUTPUT = "input", "logits"
 

@@ -1,5 +1,7 @@
 """Writing files whole or not at all."""
 
+import ctypes
+import errno
 import hashlib
 import os
 import secrets
@@ -9,6 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from polu_export.errors import PoluError, one_line
+
+_AT_FDCWD = -100
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP
 
 
 def scratch_name(path: Path) -> Path:
@@ -39,6 +44,23 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def checksum(path: Path, algorithm: str = "sha256") -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two paths in one step. False if the system or the file system cannot."""
+    if os.name != "posix":
+        return False
+    libc, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(one), os.fsencode(other))
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(*paths, _EXCHANGE)
+    else:
+        return False
+    code = ctypes.get_errno()
+    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+        raise OSError(code, os.strerror(code))
+    return not failed

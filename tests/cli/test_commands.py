@@ -1,19 +1,20 @@
 import json
 
-import numpy as np
 import pytest
 import torch
 
-from polu_cli import compare, train
+import polu_export
+from polu_cli import export
+from polu_export import PoluError
 from polu_export.data.open import open_dataset
-from polu_export.models.architecture import Activation, Exponents, Preprocessing
+from polu_export.training import options
 from polu_export.training.paper.experiments import EXPERIMENTS
-from polu_export.training.recipe import RECIPES
+from tests.helpers import pixels_of
 
 
 def test_eval_agrees_with_a_count_by_hand(cli, model, checkpoint, package, data):
     dataset = open_dataset(data, "test")
-    pixels = torch.tensor(np.concatenate(list(dataset.batches((16, 16)))))
+    pixels = torch.tensor(pixels_of(dataset, (16, 16)))
     top1 = 100 * (model(pixels / 255).argmax(1).numpy() == dataset.labels).mean()
     for target in ([checkpoint], [package], [package / "model.pt2"], [package, "--file", "onnx"]):
         result = json.loads(cli("eval", *target, "--data", data, "--json").out)
@@ -42,15 +43,16 @@ def test_inspect_tells_one_story(cli, model, checkpoint, package, tmp_path):
         assert "[batch, 3, 16, 16]" in found["input"]
 
 
-def test_the_choices_that_help_lists_are_the_librarys():
-    choices = {
-        option.name: getattr(option.type, "choices", None) for option in train.command.params
-    }
-    assert choices["activation"] == Activation.__args__
-    assert choices["exponents"] == Exponents.__args__
-    assert choices["preprocessing"] == Preprocessing.__args__
-    assert choices["recipe"] == tuple(RECIPES)
-    assert tuple(EXPERIMENTS) == compare._EXPERIMENTS
+def test_each_flag_of_export_is_a_keyword(checkpoint, tmp_path):
+    """A wrong value is refused by name, so the keyword was understood."""
+    keywords = {option.name for option in export.command.params} - {"source", "output"}
+    assert {"weights", "model", "variant", "int8", "resize"} < keywords
+    with pytest.raises(PoluError, match="there is no option named typo$"):
+        polu_export.export(checkpoint, out_dir=tmp_path, typo=1, **dict.fromkeys(keywords))
+
+
+def test_the_experiments_that_help_lists_exist():
+    assert tuple(EXPERIMENTS) == options.EXPERIMENTS
 
 
 def test_int8_without_data_is_refused(refused, checkpoint, tmp_path):

@@ -17,6 +17,7 @@ from PIL import Image
 from polu_export import PoluError
 from polu_export.data import download
 from polu_export.data.open import open_dataset
+from tests.helpers import pixels_of
 
 RANDOM = np.random.default_rng(0)
 PIXELS = {
@@ -62,12 +63,10 @@ def assert_holds_the_images(source):
     for split in PIXELS:
         dataset = open_dataset(source, split)
         assert (dataset.classes, dataset.labels.tolist()) == (tuple(NAMES), LABELS[split])
-        np.testing.assert_array_equal(
-            np.concatenate(list(dataset.batches((32, 32), 4))), PIXELS[split]
-        )
+        np.testing.assert_array_equal(pixels_of(dataset, (32, 32)), PIXELS[split])
         some = dataset.sample(2)
-        np.testing.assert_array_equal(next(some.batches((32, 32))), PIXELS[split][some.rows])
-        assert next(some.batches((8, 12))).shape == (2, 3, 8, 12)
+        np.testing.assert_array_equal(pixels_of(some, (32, 32)), PIXELS[split][some.rows])
+        assert pixels_of(some, (8, 12)).shape == (2, 3, 8, 12)
 
 
 @pytest.mark.parametrize("hundred", [False, True])
@@ -109,9 +108,9 @@ def test_a_folder_per_class(tmp_path):
     assert_holds_the_images(tmp_path)
     undivided = open_dataset(tmp_path / "Train", "train")
     assert (undivided.classes, undivided.split) == (tuple(NAMES), None)
-    assert undivided.labels_for(["train", "x", "DOG", "cat"], 4).tolist() == [3, 3, 2, 2, 0, 0]
+    assert undivided.labels_for(4, ["train", "x", "DOG", "cat"]).tolist() == [3, 3, 2, 2, 0, 0]
     with pytest.raises(PoluError, match="'dog'"):
-        undivided.labels_for(["cat", "train"], 2)
+        undivided.labels_for(2, ["cat", "train"])
 
 
 def test_a_pickle_cannot_run_code(tmp_path):
@@ -141,6 +140,7 @@ def test_download_verifies_and_caches(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("POLU_EXPORT_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(download, "RETRIES", 0)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setitem(download.ARCHIVES, "cifar10", (archive.name, "0" * 32))
@@ -162,5 +162,5 @@ def test_the_real_cifar10(cifar10):
     assert np.bincount(dataset.labels).tolist() == [5000] * 10
     some = dataset.sample(1000)
     assert np.bincount(some.labels).min() > 60
-    means = np.concatenate(list(some.batches((32, 32)))).mean((0, 2, 3)) / 255
+    means = pixels_of(some, (32, 32)).mean((0, 2, 3)) / 255
     np.testing.assert_allclose(means, [0.4914, 0.4822, 0.4465], atol=0.015)

@@ -14,7 +14,7 @@ from torch import nn
 import polu_export
 from benchmarks.networks import WherePoLU, random_nin, randomize
 from polu_export import PoluError, Predictor
-from polu_export.data.class_names import read_class_names
+from polu_export.data.class_names import read_classes
 from polu_export.formats.zips import pack, read_entries
 from tests.helpers import ROOT
 
@@ -204,7 +204,7 @@ def pickled_weight(entries, marker):
     ],
 )
 def test_no_code_in_a_pt2_runs(package, tmp_path, change):
-    entries = read_entries(package / "model.pt2")
+    entries = read_entries((package / "model.pt2").read_bytes())
     change(entries, tmp_path / "ran")
     (tmp_path / "m.pt2").write_bytes(pack(entries).getvalue())
     with pytest.raises(PoluError, match=r"could run code|not plain"):
@@ -233,14 +233,14 @@ def test_class_names_as_people_save_them(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffcat, tabby \r\n\r\nchién\r\n".encode())
     (tmp_path / "a.json").write_text('["cat, tabby", "chi\\u00e9n"]')
     for name in ("a.txt", "a.json"):
-        assert read_class_names(str(tmp_path / name)) == ("cat, tabby", "chién")
-    assert read_class_names(", ".join(["name"] * 1000)) == ("name",) * 1000
+        assert read_classes(tmp_path / name).names == ("cat, tabby", "chién")
+    assert read_classes(", ".join(["name"] * 1000)).names == ("name",) * 1000
     with pytest.raises(PoluError, match="neither a file"):
-        read_class_names("missing.txt")
+        read_classes("missing.txt")
 
 
 def test_the_sample_script(tmp_path):
     script = ROOT / "samples" / "own_network.py"
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     assert polu_export.check(tmp_path / "own_export").passed

@@ -72,7 +72,7 @@ def test_spellings_from_either_exporter(dynamo):
         buffer, free = io.BytesIO(), {"x": {0: "n"}}
         torch.onnx.export(network, (x,), buffer, dynamo=False, input_names=["x"], dynamic_axes=free)
         plain = onnx.load_from_string(buffer.getvalue())
-    result = canonicalize(plain)
+    result = canonicalize(ir.from_proto(plain))
     polus = [node for node in result.model.graph if node.op_type == "PoLU"]
     found = [node.attributes["mirrored"].value for node in polus]
     assert found == [0] * len(SIGNED) + [1] * len(MIRRORED)
@@ -87,7 +87,9 @@ WHERE = "s = Abs(x) p = Pow(s, a) n = Neg(p) c = Less(x, z) w = Where(c, n, x) y
 
 
 def test_an_exponent_along_another_axis_is_left_alone():
-    assert "PoLU" not in op_types(canonical(WHERE, (4, 4, 4), a=A.ravel().numpy(), z=0.0).model)
+    assert "PoLU" not in op_types(
+        canonical(WHERE, (4, 4, 4), a=A.reshape(4, 1).numpy(), z=0.0).model
+    )
 
 
 def test_an_exponent_below_zero_is_refused():

@@ -98,7 +98,7 @@ def test_tensors_saved_from_a_gpu(model, tmp_path, monkeypatch):
 
 def test_our_checkpoint_is_plain_data(checkpoint):
     content = torch.load(checkpoint, weights_only=True)
-    assert (content["version"], content["architecture"]["variant"]) == (1, "signed")
+    assert (content["version"], content["architecture"]["variant"]) == (2, "signed")
 
 
 def test_raw_or_averaged_is_never_guessed(model, tmp_path):
@@ -196,7 +196,7 @@ def foreign_zip(path, _):
         (lambda p, _: torch.save({"epoch": 3}, p), "no tensors"),
         (foreign_zip, "zip archive"),
         (sparse, "2 GB"),
-        (edited(lambda c: c.update(version=2)), "upgrade"),
+        (edited(lambda c: c.update(version=99)), "upgrade"),
         (edited(lambda c: c["architecture"].update(width=1e6)), "width"),
         (edited(lambda c: c["state_dict"]["features.conv2.weight"].fill_(np.nan)), "conv2.weight"),
         (edited(lambda c: c["state_dict"]["features.act3.raw_exponent"][1].zero_()), "above 0"),

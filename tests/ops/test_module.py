@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polu_export import PoLU
-from polu_export.runtime.session import bare_runner
+from polu_export.runtime.backends.onnx import Session
 from polu_ops import VARIANTS, reference
 from tests.helpers import normal
 
@@ -101,7 +101,7 @@ def through_onnx(dynamo):
         else:
             torch.onnx.export(module, (x,), buffer := io.BytesIO(), dynamo=False)
             content = buffer.getvalue()
-        return lambda x: torch.tensor(bare_runner(content)(x.numpy()))
+        return lambda x: torch.tensor(Session(content)(x.numpy()))
 
     return wrap
 

@@ -15,13 +15,16 @@ from benchmarks.faults import (
     wrong_int8_table,
 )
 from benchmarks.networks import random_nin
-from polu_export.api import export as pipeline
 from polu_export.api.against import reference_from
-from polu_export.frontend.source import Hints
+from polu_export.api.check import check_package
+from polu_export.api.options import FileChoice
+from polu_export.compiler import job as pipeline
+from polu_export.frontend.hints import Hints
+from polu_export.package.contract import Contract
 from polu_export.package.read import open_package
 from polu_export.package.results import FileResult, Limits, Report
-from polu_export.parity.check import check_package
 from polu_export.parity.logits import compare_logits
+from polu_export.runtime.options import RunOptions
 from polu_export.testing import assert_parity
 from tests.helpers import CLASSES
 
@@ -40,8 +43,8 @@ def reference(checkpoint, package):
 )
 def test_each_fault_is_caught_and_located(package_copy, reference, name, fault):
     layer = seed_fault(package_copy, name, fault, seed=1)
-    for against in (lambda _: reference, None)[: 1 if name == "model.onnx" else 2]:
-        report = check_package(package_copy, against=against, files=ONNX)
+    for against in (reference, None):
+        report = check_package(open_package(package_copy), against, choice=FileChoice(ONNX))
         assert [file.name for file in report.files if file.problem] == [name]
         found = report.file(name).first_fault
         assert layer in (found.name, *found.includes)
@@ -51,7 +54,11 @@ def test_each_fault_is_caught_and_located(package_copy, reference, name, fault):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_no_false_alarm(package, reference, level, threads):
     report = check_package(
-        package, against=lambda _: reference, files=ONNX, threads=threads, level=level
+        open_package(package),
+        reference,
+        choice=FileChoice(ONNX),
+        run=RunOptions(threads),
+        level=level,
     )
     assert report.problems == []
 
@@ -92,10 +99,11 @@ def test_nan_and_nothing_are_never_a_pass():
     good = np.ones((9, 3), np.float32)
     bad = good.copy()
     bad[4, 1] = np.nan
-    assert compare_logits("golden", good, good, Limits(1, 1)).problem is None
-    assert compare_logits("golden", bad, good, Limits(1, 1)).problem
-    assert compare_logits("data", bad, good, None).problem
-    assert compare_logits("golden", good[:, :2], good, Limits(1, 1)).problem
+    contract = Contract(shape=(1,), unit_range=False, output_shape=(3,))
+    assert compare_logits("golden", good, good, Limits(1, 1), contract).problem is None
+    assert compare_logits("golden", bad, good, Limits(1, 1), contract).problem
+    assert compare_logits("data", bad, good, None, contract).problem
+    assert compare_logits("golden", good[:, :2], good, Limits(1, 1), contract).problem
     assert not Report("", "", ()).passed
     assert not Report("", "", (FileResult("model.onnx"),)).passed
 
@@ -145,5 +153,5 @@ def test_a_provider_never_falls_back_to_the_cpu(refused, package):
 
 def test_a_torch_file_is_never_its_own_reference(refused, data, tmp_path):
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 3))
-    polu_export.export(network, torch.zeros(1, 3, 4, 4), tmp_path / "p", torchscript=True)
+    polu_export.export(network, torch.zeros(1, 3, 4, 4), tmp_path / "p", torchscript=True, std=1)
     refused("pass --against", "check", tmp_path / "p", "--data", data)

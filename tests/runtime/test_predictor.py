@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+import polu_export
 from polu_export import PoluError, Predictor
 from polu_export.data.images import read_image
 from tests.helpers import CLASSES, picture
@@ -62,7 +63,7 @@ def test_a_path_an_image_and_an_array_agree(package, tmp_path):
 
 def saved(image, kind, **options):
     image.save(buffer := io.BytesIO(), kind, **options)
-    return read_image(buffer)
+    return np.asarray(read_image(buffer)).transpose(2, 0, 1)
 
 
 def test_modes_and_rotation_give_the_same_pixels():
@@ -108,11 +109,12 @@ def test_one_bad_file_does_not_lose_the_rest(cli, package, tmp_path):
     assert result.err.count("\n") == 2
 
 
-def test_class_names_stay_text(cli, package_copy, tmp_path):
-    names = ["=cmd()", "<script>alert(1)</script>", "\x1b[2Jé\n[bold]"]
-    manifest = json.loads((package_copy / "manifest.json").read_text())
-    manifest["contract"]["classes"] = names
-    (package_copy / "manifest.json").write_text(json.dumps(manifest))
+def test_class_names_stay_text(cli, checkpoint, tmp_path):
+    names, package_copy = (
+        ["=cmd()", "<script>alert(1)</script>", "\x1b[2Jé\n[bold]"],
+        tmp_path / "p",
+    )
+    polu_export.export(checkpoint, out_dir=package_copy, classes=names)
     picture(0, RANDOM).save(image := tmp_path / "a.png")
     predict = ("predict", package_copy, image, "--top", 3)
     assert {p["label"] for p in json.loads(cli(*predict, "--json").out)[0]["predictions"]} == set(

@@ -12,10 +12,13 @@ import torch
 import polu_export
 from polu_export import PoluError
 from polu_export.api.evaluate import evaluate
+from polu_export.data.open import open_dataset
 from polu_export.training import loop
+from polu_export.training.augment import crop_and_flip
 from polu_export.training.hardware import claim_hardware
-from polu_export.training.start import plan
-from polu_export.training.step import Objective, Stepper, augment
+from polu_export.training.objective import Objective
+from polu_export.training.plan import plan
+from polu_export.training.step import Stepper
 from tests.helpers import write_folder
 
 SMALL = {"width": 0.05, "batch_size": 16, "epochs": 3, "device": "cpu"}
@@ -66,7 +69,7 @@ def test_the_test_split_is_never_read(data, tmp_path):
     assert polu_export.train(tmp_path / "data", tmp_path / "run", **SMALL).exists()
 
 
-@pytest.mark.parametrize("recipe", ["short", "paper"])
+@pytest.mark.parametrize("recipe", ["long", "paper"])
 def test_resuming_in_mid_epoch_ends_with_the_same_weights(data, tmp_path, monkeypatch, recipe):
     polu_export.train(data, tmp_path / "whole", recipe=recipe, **SMALL)
     step, calls = Stepper.step, []
@@ -128,7 +131,7 @@ def test_it_trains_without_a_compiler(data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_the_training_graph_is_the_network(data, bfloat16):
-    settings = plan(data, width=0.1, augment=False)
+    settings = plan(data, open_dataset(data, "train"), width=0.1, augment=False)
     model, labels = polu_export.NIN(settings.architecture), torch.arange(16) % 3
     pixels = torch.randint(256, (16, 3, 16, 16), dtype=torch.uint8)
     expected = torch.nn.functional.cross_entropy(model(pixels / 255), labels, label_smoothing=0.1)
@@ -144,7 +147,7 @@ def test_augmentation_shifts_and_flips():
     padded = torch.nn.functional.pad(image[0], [1] * 4)
     crops = [padded[:, i : i + 4, j : j + 4] for i in range(3) for j in range(3)]
     expected = {str(view.tolist()) for crop in crops for view in (crop, crop.flip(2))}
-    assert {str(view.tolist()) for view in augment(image.repeat(500, 1, 1, 1), 1)} == expected
+    assert {str(view.tolist()) for view in crop_and_flip(image.repeat(500, 1, 1, 1), 1)} == expected
 
 
 def test_two_processes_make_the_steps_of_one(data, tmp_path):
@@ -160,7 +163,7 @@ def test_two_processes_make_the_steps_of_one(data, tmp_path):
     ]
     script = tmp_path / "no_dropout.py"  # Each process would draw its own dropout.
     script.write_text(
-        "from polu_export.training.recipe import RECIPES\nRECIPES['paper']['dropout'] = 0.0\n"
+        "from polu_export.training.recipes import RECIPES\nRECIPES['paper']['dropout'] = 0.0\n"
         "from polu_cli.main import main\nmain()\n"
     )
     command = [*launch, script, "train", "--data", data, "-o", tmp_path / "two", *flags]

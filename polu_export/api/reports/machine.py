@@ -1,25 +1,19 @@
 """JSON and JUnit XML, and the guard on where reports are written."""
 
 import html
-import json
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.etree.ElementTree import SubElement
 
 import msgspec
 
 from polu_export.errors import MismatchError, PoluError, explained
-from polu_export.package.results import Report
+from polu_export.package.results import FileResult, Report
 from polu_export.util.files import write_text
 from polu_export.util.text import printable
 
 MARK = "<!-- polu-export report -->"
-
-
-def to_json(value: object) -> str:
-    """ASCII only, with null for a figure that is not finite."""
-    text = json.dumps(msgspec.to_builtins(value, enc_hook=str))
-    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
 
 
 def report_fields(report: Report) -> dict[str, Any]:
@@ -35,8 +29,8 @@ def report_fields(report: Report) -> dict[str, Any]:
     return verdict | msgspec.structs.asdict(report) | {"files": files}
 
 
-def failure_fields(error: PoluError) -> dict[str, Any]:
-    return {"passed": False, "problems": [str(error)], "files": []}
+def failure_fields(error: PoluError, environment: dict[str, str]) -> dict[str, Any]:
+    return {"passed": False, "problems": [str(error)], "files": [], "environment": environment}
 
 
 def require_replaceable(*paths: Path | None) -> None:
@@ -50,31 +44,72 @@ def require_replaceable(*paths: Path | None) -> None:
 
 
 def write_junit(path: Path, report: Report) -> None:
-    _write_cases(path, {file.name: file.problem for file in report.files}, "failure")
+    facts = {"against": report.reference, "provider": report.provider} | report.environment
+    suite = _suite(facts | {f"{file.name} sha256": str(file.sha256) for file in report.files})
+    for file in report.files:
+        _case(suite, file.name, file.seconds, "failure", file.problem, _details(file))
+    for name, reason in report.skipped.items():
+        _case(suite, name, 0, "skipped", reason)
+    _write(path, suite)
 
 
-def write_failure(error: PoluError, junit: Path | None, page: Path | None) -> None:
-    """Reports for a check that stopped before it compared anything."""
+def write_failure(
+    error: PoluError,
+    seconds: float,
+    environment: dict[str, str],
+    junit: Path | None,
+    page: Path | None,
+) -> None:
+    """Reports for a check that stopped before it compared any numbers."""
     if junit:
         kind = "failure" if isinstance(error, MismatchError) else "error"
-        _write_cases(junit, {"package": str(error)}, kind)
+        _case(suite := _suite(environment), "package", seconds, kind, str(error))
+        _write(junit, suite)
     if page:
-        body = f"<h1>Not verified</h1><p>{html.escape(printable(str(error)))}</p>"
-        write_text(
-            page, f'<!doctype html>{MARK}<meta charset="utf-8"><title>Not verified</title>{body}'
-        )
+        lines = [str(error), *(f"{name}: {value}" for name, value in environment.items())]
+        body = "".join(f"<p>{html.escape(printable(line))}</p>" for line in lines)
+        head = f'<!doctype html>{MARK}<meta charset="utf-8"><title>Not verified</title>'
+        write_text(page, f"{head}<h1>Not verified</h1>{body}")
 
 
-def _write_cases(path: Path, problems: dict[str, str | None], kind: str) -> None:
-    counts = {"tests": len(problems), "failures": 0, "errors": 0}
-    counts[f"{kind}s"] = sum(map(bool, problems.values()))
-    suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        suites, "testsuite", {key: str(count) for key, count in counts.items()}, name="polu-export"
+def _details(file: FileResult) -> list[str]:
+    wrong = [layer for layer in file.layers if not layer.passed]
+    return [result.problem for result in file.logits if result.problem] + [
+        f"layer {x.name}: error {x.error:.2g} in channel {x.channel}, limit {x.limit:.2g}"
+        for x in wrong
+    ]
+
+
+def _suite(facts: dict[str, str]) -> ElementTree.Element:
+    suite = ElementTree.Element("testsuite", name="polu-export")
+    properties = SubElement(suite, "properties")
+    for name, value in facts.items():
+        SubElement(properties, "property", name=printable(name), value=printable(value))
+    return suite
+
+
+def _case(
+    suite: ElementTree.Element,
+    name: str,
+    seconds: float,
+    kind: str,
+    message: str | None,
+    details: list[str] | None = None,
+) -> None:
+    case = SubElement(
+        suite, "testcase", classname="parity", name=printable(name), time=f"{seconds:.3f}"
     )
-    for name, problem in problems.items():
-        case = ElementTree.SubElement(suite, "testcase", classname="parity", name=name)
-        if problem:
-            ElementTree.SubElement(case, kind, message=printable(problem))
+    if message:
+        text = "\n".join(map(printable, dict.fromkeys([message, *(details or ())])))
+        SubElement(case, kind, message=printable(message)).text = text
+
+
+def _write(path: Path, suite: ElementTree.Element) -> None:
+    cases = suite.findall("testcase")
+    suite.set("tests", str(len(cases)))
+    for count, kind in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(count, str(len(suite.findall(f"testcase/{kind}"))))
+    suite.set("time", f"{sum(float(case.attrib['time']) for case in cases):.3f}")
+    (suites := ElementTree.Element("testsuites")).append(suite)
     ElementTree.indent(suites)
     write_text(path, f"{MARK}\n{ElementTree.tostring(suites, encoding='unicode')}\n")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import jinja2
 
+from polu_export.api.bench import bench
 from polu_export.api.inspect import describe
 from polu_export.api.reports.machine import MARK
 from polu_export.api.reports.summary import HEADER, summary_rows
-from polu_export.package.read import open_package
+from polu_export.package.read import is_in_package, open_package
 from polu_export.package.results import Report
-from polu_export.runtime.bench import bench
 from polu_export.util.files import write_text
 
 _LOWEST, _DECADES = -9, 9  # the error bars' logarithmic scale
@@ -24,11 +24,15 @@ def _position(error: float) -> float:
 def write_page(
     path: Path, folder: Path, report: Report, latency: bool, threads: int | None
 ) -> None:
-    manifest, description = open_package(folder).manifest, describe(folder, {})
-    names = [file.name for file in report.files]
-    timings = (
-        bench(folder, files=names, threads=threads, provider=report.provider) if latency else []
-    )
+    """`folder` may be another tool's file, of which only the report is known."""
+    manifest, description, timings = None, None, []
+    if is_in_package(folder):
+        folder = folder if folder.is_dir() else folder.parent
+        manifest, description = open_package(folder).manifest, describe(folder)
+        if latency:
+            names = [file.name for file in report.files]
+            timings, _ = bench(folder, files=names, threads=threads, provider=report.provider)
+    lossy = {a.name: manifest.accuracy.get(a.key) for a in manifest.artifacts} if manifest else {}
     layered = [file for file in report.files if file.layers]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = files(__package__).joinpath("page.html").read_text("utf-8")
@@ -41,7 +45,10 @@ def write_page(
         layer_names=list(dict.fromkeys(layer.name for file in layered for layer in file.layers)),
         layers={file.name: {layer.name: layer for layer in file.layers} for file in layered},
         position=_position,
-        top=max([1.0, *(layer.highest for layer in description.exponents)]),
+        lossy={name: result for name, result in lossy.items() if result},
+        top=max(
+            [1.0, *(layer.highest for layer in (description.exponents if description else ()))]
+        ),
         timings={timing.file: timing for timing in timings},
     )
     write_text(path, f"<!doctype html>{MARK}\n{page}")

@@ -2,7 +2,7 @@
 
 from polu_export.package.results import Report
 
-HEADER = ("file", "inputs", "same class", "median error", "largest error", "layers", "result")
+HEADER = ("file", "inputs", "same answer", "median error", "largest error", "layers", "result")
 
 
 def summary_rows(report: Report) -> list[tuple[str, ...]]:
@@ -12,10 +12,15 @@ def summary_rows(report: Report) -> list[tuple[str, ...]]:
         layers = f"{passed}/{len(file.layers)}" if file.layers else "-"
         verdict = "FAIL" if file.problem else "pass"
         for i, result in enumerate(file.logits):
-            bulk, tail = f"{result.bulk:.1e}", f"{result.tail:.1e}"
+            median, largest = f"{result.median:.1e}", f"{result.largest:.1e}"
             if result.limits:
-                bulk += f" (limit {result.limits.bulk:.1e})"
-                tail += f" ({result.limits.tail:.1e})"
-            figures = (f"{result.count} {result.inputs}", f"{result.agreement:.2f}%", bulk, tail)
+                median += f" (limit {result.limits.median:.1e})"
+                largest += f" ({result.limits.largest:.1e})"
+            figures = (
+                f"{result.count} {result.inputs}",
+                f"{result.agreement:.2f}%",
+                median,
+                largest,
+            )
             rows.append(("", *figures, "", "") if i else (file.name, *figures, layers, verdict))
     return rows

@@ -6,21 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from polu_export.compiler.calibrate import Range
 from polu_export.graph.tools import literal
 from polu_export.util.arrays import Array
 
 # x86 without VNNI adds two byte products in 16 bits, and saturates. 2 * 255 * 64 just fits.
 MAX_WEIGHT = 64
 _SMALLEST_SPAN = 1e-6
-
-
-@dataclass(frozen=True)
-class Range:
-    """What each channel of a value held on the calibration images."""
-
-    low: Array
-    high: Array
-    mean: Array
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from polu_export.data.open import open_dataset
+from polu_export.data.transform import Transform
 from polu_export.errors import PoluError, explained
 from polu_export.util.files import write_text
 
@@ -37,6 +38,9 @@ def _fingerprint(source: str) -> str:
     """Of every label and a few images of each split. Not of the path: the data may move."""
     digest = hashlib.sha256()
     for dataset in (open_dataset(source, "train"), open_dataset(source, "test")):
-        for array in (dataset.labels, *dataset.sample(16).batches((32, 32))):
+        for array in (
+            dataset.labels,
+            *dataset.sample(16).batches(Transform.of((32, 32), stretch=True)),
+        ):
             digest.update(b"" if array is None else array.tobytes())
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """What the paper compares, and what it reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,18 @@ class Trial:
     @property
     def name(self) -> str:
         return f"{self.column.lower().replace('+', '-augmented')}_{self.network}_seed{self.seed}"
+
+
+def list_trials(experiments: Sequence[str], columns: Sequence[str], seeds: int) -> list[Trial]:
+    """By default, all of them. The activations on C10+ come first, since they matter most."""
+    cells = dict.fromkeys(cell for name in experiments or EXPERIMENTS for cell in EXPERIMENTS[name])
+    trials = [
+        Trial(*cell, seed)
+        for seed in range(seeds)
+        for cell in cells
+        if cell[1] in (columns or COLUMNS)
+    ]
+    return sorted(trials, key=lambda t: (t.column != ABLATED_ON, t.network not in ACTIVATIONS))
 
 
 class Outcome(msgspec.Struct, frozen=True):

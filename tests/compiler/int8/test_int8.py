@@ -13,11 +13,13 @@ from torch import nn
 import polu_export
 from benchmarks.networks import randomize, resnet18
 from polu_export import MismatchError, PoLU, PoluError, Predictor
+from polu_export.compiler.budget import divide_data
 from polu_export.compiler.int8 import parameters
+from polu_export.compiler.int8.build import prepare
 from polu_export.compiler.int8.parameters import Quantization, Range, round_kernel
 from polu_export.compiler.int8.rebuild import build_int8
-from polu_export.compiler.int8.search import divide_data, prepare
-from tests.helpers import canonical, normal, run, write_folder
+from polu_export.data.open import open_dataset
+from tests.helpers import UNIT, canonical, normal, pixels_of, run, write_folder
 
 
 def test_zero_lies_on_an_edge_and_the_range_is_covered():
@@ -50,7 +52,7 @@ def relative_error(package, x):
 
 @pytest.fixture(scope="module")
 def images(data):
-    return next(polu_export.data.open.open_dataset(data, "test").sample(64).batches((16, 16)))
+    return pixels_of(open_dataset(data, "test").sample(64), (16, 16))
 
 
 def dense():
@@ -81,7 +83,7 @@ def unusual():
 )
 def test_other_networks(build, data, images, tmp_path):
     manifest = polu_export.export(
-        build(), images, tmp_path / "p", int8=True, data=data, max_drop=100
+        build(), images, tmp_path / "p", int8=True, **UNIT, data=data, max_drop=100
     )
     assert manifest.int8.kept_in_float == ()
     assert relative_error(tmp_path / "p", images) < 0.1
@@ -109,15 +111,19 @@ def lopsided(spoiled):
 
 
 def test_the_sensitive_layer_is_kept_in_float(data, images, tmp_path):
-    result = polu_export.export(lopsided([2]), images, tmp_path / "p", int8=True, data=data).int8
+    result = polu_export.export(
+        lopsided([2]), images, tmp_path / "p", int8=True, **UNIT, data=data
+    ).int8
     assert result.kept_in_float == ("4",)
     assert result.images == 420
-    assert result.int8_top1 >= result.float_top1 - 0.5 > 95
+    assert result.top1 >= result.float_top1 - 0.5 > 95
 
 
 def test_past_the_budget_nothing_is_written(data, images, tmp_path):
     with pytest.raises(MismatchError, match=r"int8 loses .* past --max-drop 0\.5"):
-        polu_export.export(lopsided([1, 2, 3]), images, tmp_path / "p", int8=True, data=data)
+        polu_export.export(
+            lopsided([1, 2, 3]), images, tmp_path / "p", int8=True, **UNIT, data=data
+        )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -125,9 +131,11 @@ def test_without_labels_agreement_is_the_judge(data, images, tmp_path):
     (flat := tmp_path / "flat").mkdir()
     for i, path in enumerate(data.rglob("*.png")):
         shutil.copy(path, flat / f"{i}.png")
-    parts = divide_data(flat, 0.5)
-    assert not set(parts.calibration.rows) & set(parts.held_out.rows)
-    result = polu_export.export(lopsided([2]), images, tmp_path / "p", int8=True, data=flat).int8
+    calibration, held_out = divide_data(flat)
+    assert not set(calibration.rows) & set(held_out.rows)
+    result = polu_export.export(
+        lopsided([2]), images, tmp_path / "p", int8=True, **UNIT, data=flat
+    ).int8
     assert result.float_top1 is None
     assert result.agreement >= 99.5
     assert result.kept_in_float == ("4",)
@@ -135,9 +143,9 @@ def test_without_labels_agreement_is_the_judge(data, images, tmp_path):
 
 def test_too_little_data_is_refused(tmp_path):
     with pytest.raises(PoluError, match="pass --data"):
-        divide_data(None, 0.5)
+        divide_data(None)
     with pytest.raises(PoluError, match="too few images"):
-        divide_data(write_folder(tmp_path, 50), 0.5)
+        divide_data(write_folder(tmp_path, 50))
 
 
 REPLAY = """

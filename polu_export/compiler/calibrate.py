@@ -1,0 +1,42 @@
+"""The range and the mean of each channel of a graph's values, on real images."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from polu_export.errors import explained
+from polu_export.graph.tools import serialize
+from polu_export.runtime.backends.onnx import Session
+from polu_export.util.arrays import INPUT, Array, Floats, other_axes
+from polu_export.util.progress import progress
+
+
+@dataclass(frozen=True)
+class Range:
+    low: Array
+    high: Array
+    mean: Array
+
+
+def calibrate(model: ir.Model, names: Iterable[str], batches: Iterable[Floats]) -> dict[str, Range]:
+    """Keeps three numbers per channel, so memory does not grow with the images."""
+    model, wanted = model.clone(), set(names)
+    model.graph.outputs[:] = [v for node in model.graph for v in node.outputs if v.name in wanted]
+    ranges: dict[str, Range] = {}
+    with progress("Calibrating"), explained("cannot calibrate"):
+        session = Session(serialize(model))
+        for seen, batch in enumerate(batches):
+            for name, value in (
+                {INPUT: batch} | session.run({INPUT: batch}, session.outputs)
+            ).items():
+                axes = other_axes(value)
+                new = Range(value.min(axes), value.max(axes), value.mean(axes))
+                old = ranges.get(name, new)
+                ranges[name] = Range(
+                    np.minimum(old.low, new.low),
+                    np.maximum(old.high, new.high),
+                    old.mean + (new.mean - old.mean) / (seen + 1),
+                )
+    return ranges

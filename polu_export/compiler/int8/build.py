@@ -1,0 +1,47 @@
+"""`model.int8.onnx`: the int8 graph that stays within the accuracy budget."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import onnx_ir as ir
+
+from polu_export.compiler.calibrate import Range, calibrate
+from polu_export.compiler.fast import SHARED
+from polu_export.compiler.int8.operators import activation_of, linear_weights
+from polu_export.compiler.int8.rebuild import build_int8
+from polu_export.compiler.job import Built, Job
+from polu_export.errors import PoluError
+from polu_export.graph.rules import transformed
+from polu_export.package.artifacts import Artifact
+from polu_export.runtime.engine import open_engine
+from polu_export.util.arrays import Floats
+
+
+def prepare(
+    model: ir.Model, batches: Iterable[Floats]
+) -> tuple[ir.Model, dict[str, Range], list[str]]:
+    """The graph to quantise, its ranges on `batches`, and the layers that are to be int8."""
+    model = transformed(model, SHARED)
+    layers = [str(node.outputs[0].name) for node in model.graph if linear_weights(node)]
+    if not layers:
+        raise PoluError("the network has no convolution or hidden dense layer to quantise")
+    nodes = [node for node in model.graph if linear_weights(node) or activation_of(node)]
+    ends = (
+        str(value.name) for node in nodes for value in (node.inputs[0], node.outputs[0]) if value
+    )
+    return model, calibrate(model, ends, batches), layers
+
+
+def build(job: Job, artifact: Artifact) -> Built:
+    """Past the budget, up to half of the layers stay in float."""
+    assert job.budget
+    model, ranges, layers = prepare(job.model, job.budget.batches())
+
+    def content(narrowed: Sequence[str]) -> bytes:
+        return job.finish(build_int8(model, ranges, narrowed))
+
+    kept, result = job.budget.search(
+        layers, len(layers) // 2, lambda narrowed: open_engine(artifact, content(narrowed))
+    )
+    result = job.budget.require("int8", msgspec.structs.replace(result, kept_in_float=tuple(kept)))
+    return Built(content([name for name in layers if name not in kept]), result)

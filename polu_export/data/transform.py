@@ -1,0 +1,84 @@
+"""How a picture of any shape becomes one of a network's size."""
+
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from polu_export.data import Interpolation
+from polu_export.data.images import Picture, read_image
+from polu_export.errors import PoluError
+
+Pixels = NDArray[np.uint8]  # [3, height, width], or a batch of those
+Size = tuple[int, int]  # height, width
+_Side = Annotated[int, msgspec.Meta(ge=1)]
+MAX_RESIZE = 8192
+_MAX_RESIZED_PIXELS = 2**27
+
+
+class Transform(msgspec.Struct, frozen=True, kw_only=True):
+    """Resize, then crop the centre."""
+
+    crop: tuple[_Side, _Side]
+    # The picture keeps its proportions and just covers this size or, with `stretch`, takes it.
+    resize: tuple[_Side, _Side]
+    stretch: bool = False
+    interpolation: Interpolation = "bilinear"
+    # Where half a margin is no whole number: transformers rounds down, and torchvision to even.
+    round_down: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        crop: Size,
+        side: int | None = None,
+        stretch: bool = False,
+        interpolation: Interpolation = "bilinear",
+        round_down: bool = False,
+    ) -> "Transform":
+        """`side` is the shorter side after resizing; by default, the crop's."""
+        side = side or min(crop)
+        if not min(crop) <= side <= max(MAX_RESIZE, min(crop)):
+            raise PoluError(f"--resize must be {min(crop)} to {MAX_RESIZE}, not {side}")
+        height, width = (length * side // min(crop) for length in crop)
+        return cls(
+            crop=crop,
+            resize=(height, width),
+            stretch=stretch,
+            interpolation=interpolation,
+            round_down=round_down,
+        )
+
+    @property
+    def chunk(self) -> int:
+        """How many pictures to hold at a time: about 32 CIFAR images' worth."""
+        return max(1, 2**15 // (self.crop[0] * self.crop[1]))
+
+    def read(self, picture: Picture, name: str | None = None) -> Pixels:
+        image = read_image(picture, name)
+        (height, width), (rows, columns) = self.resize, self.crop
+        if not self.stretch:
+            height, width = (
+                max(height, width * image.height // image.width),
+                max(width, height * image.width // image.height),
+            )
+        if height * width > _MAX_RESIZED_PIXELS:
+            raise PoluError(f"{name or 'the picture'} is too thin to resize: {image.size}")
+        if image.size != (width, height):
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        halve = int if self.round_down else round
+        top, left = halve((height - rows) / 2), halve((width - columns) / 2)
+        return np.asarray(image)[top : top + rows, left : left + columns].transpose(2, 0, 1)
+
+    def describe(self) -> str:
+        resize, crop = ("x".join(map(str, size)) for size in (self.resize, self.crop))
+        if not self.stretch:
+            return f"resized ({self.interpolation}) to cover {resize}, centre {crop} cropped"
+        cropped = "" if self.resize == self.crop else f", centre {crop} cropped"
+        return f"stretched ({self.interpolation}) to {resize}{cropped}"
+
+
+def to_unit_range(pixels: Pixels) -> NDArray[np.float32]:
+    return np.divide(pixels, 255, dtype=np.float32, order="C")

@@ -1,0 +1,94 @@
+"""The files below a folder or inside a zip archive."""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from polu_export.data.images import SUFFIXES
+from polu_export.errors import PoluError, explained, one_line
+
+_LEFT_BY_TOOLS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
+_MAX_ENTRY = 2**30
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: Path
+    names: list[str]  # relative to the root, with `/` between their parts
+    open: Callable[[str], Path | bytes]
+
+    def read(self, name: str) -> bytes:
+        found = self.open(name)
+        return found if isinstance(found, bytes) else found.read_bytes()
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(suffixes)]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LEFT_BY_TOOLS
+
+
+def is_picture(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path | PoluError]:
+    """Each file in a stable order, through links, and an error for each place that is shut."""
+    try:
+        real = folder.resolve()
+        if real in above:  # A link back to a folder that is being walked.
+            return
+        with os.scandir(folder) as found:
+            entries = [(e.is_dir(), e.name, e.is_file()) for e in found if not _is_hidden(e.name)]
+    except OSError as error:
+        yield PoluError(f"cannot read {folder}: {one_line(error)}")
+        return
+    for is_folder, name, is_file in sorted(entries):
+        if is_folder:
+            yield from walk(folder / name, above | {real})
+        elif is_file:
+            yield folder / name
+        elif is_picture(name) or not (folder / name).exists():
+            yield PoluError(f"cannot read {folder / name}: it is a broken link or no plain file")
+
+
+def find_pictures(paths: Iterable[Path]) -> Iterator[tuple[Path, PoluError | None]]:
+    """Each path, or each picture below it if it is a folder, with any reason that it is shut."""
+    for path in paths:
+        if not path.is_dir():
+            yield path, None
+            continue
+        found = [p for p in walk(path) if isinstance(p, PoluError) or is_picture(p.name)]
+        for item in found or [PoluError(f"{path} holds no pictures")]:
+            yield (path, item) if isinstance(item, PoluError) else (item, None)
+
+
+def open_folder(root: Path) -> Tree:
+    names, start = [], len(root.parts)
+    for found in walk(root):
+        if isinstance(found, PoluError):
+            raise found
+        names.append("/".join(found.parts[start:]))
+    return Tree(root, names, root.joinpath)
+
+
+def open_zip(path: Path) -> Tree:
+    """Read in place: nothing is extracted."""
+    archive = zipfile.ZipFile(path)
+    entries = {
+        name: entry
+        for entry in archive.infolist()
+        if not (name := entry.filename.replace("\\", "/").removeprefix("./")).endswith("/")
+        and not any(map(_is_hidden, name.split("/")))
+    }
+
+    def read(name: str) -> bytes:
+        with explained(f"cannot read {path / name}"):
+            if entries[name].file_size > _MAX_ENTRY:
+                raise ValueError("it unpacks to more than the limit of 1 GiB")
+            return archive.read(entries[name])
+
+    return Tree(path, sorted(entries), read)

@@ -1,0 +1,107 @@
+"""Published models of timm and transformers, by name or in a local folder."""
+
+import json
+import math
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from polu_export.data.class_names import Classes
+from polu_export.errors import PoluError, explained
+from polu_export.frontend.hints import HUB, Hints
+from polu_export.frontend.published import learn_preprocessing
+from polu_export.frontend.source import Source, limit_weights
+from polu_export.package.manifest import Origin
+
+_CONFIGURATION = ["config.json", "preprocessor_config.json", "processor_config.json"]
+
+
+def read(name: str, hints: Hints) -> Source:
+    """Only the `hf:` prefix reaches the network. No Python file is fetched or run."""
+    folder, origin = _download(name) if name.startswith(HUB) else (Path(name), Origin())
+    with explained(f"cannot load {name}"), torch.random.fork_rng([]):
+        config = json.loads((folder / "config.json").read_text("utf-8-sig"))
+        is_timm = "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
+        source = _from_timm(folder, hints) if is_timm else _from_transformers(folder, hints)
+    assert isinstance(source.network, torch.nn.Module)
+    limit_weights(tensor.shape for tensor in source.network.parameters())
+    return replace(source, origin=origin, any_size=True)
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        missing = f"published models need {error.name or name}, which is not installed"
+        raise PoluError(f"{missing}: install polu-export[hub]") from None
+
+
+def _download(name: str) -> tuple[Path, Origin]:
+    repository, _, revision = name.removeprefix(HUB).partition("@")
+    fetch = _library("huggingface_hub").snapshot_download
+    with explained(f"cannot download {name}"):
+        patterns = [*_CONFIGURATION, "model*.safetensors*"]
+        folder = Path(fetch(repository, revision=revision or None, allow_patterns=patterns))
+        if not any(folder.glob("*.safetensors")):  # Both libraries read these as weights only.
+            fetch(repository, revision=folder.name, allow_patterns="pytorch_model*.bin*")
+    return folder, Origin(repository=repository, revision=folder.name)
+
+
+def _from_timm(folder: Path, hints: Hints) -> Source:
+    timm = _library("timm")
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True).float().eval()
+    config = timm.data.resolve_model_data_config(network)
+    process, (channels, *size) = timm.data.create_transform(**config), config["input_size"]
+    source = learn_preprocessing(
+        Source(network),
+        lambda image: process(image.convert("L") if channels == 1 else image).numpy(),
+        [math.floor(min(size) / (config["crop_pct"] or 0.875))],
+        hints,
+    )
+    if not network.num_classes:
+        return replace(source, task="features")
+    names, classes = network.pretrained_cfg.get("label_names"), None
+    if names:
+        classes = Classes(tuple(names))
+    elif subset := timm.data.infer_imagenet_subset(network):
+        info = timm.data.ImageNetInfo(subset)
+        ids = tuple(info.label_names())
+        classes = Classes(tuple(map(info.label_name_to_description, ids)), ids)
+    return replace(source, classes=classes)
+
+
+def _from_transformers(folder: Path, hints: Hints) -> Source:
+    library = _library("transformers")
+    local = {"local_files_only": True, "trust_remote_code": False}
+    config = library.AutoConfig.from_pretrained(folder, **local)
+    kind = next(iter(config.architectures or ()), "")
+    # The class that was saved, since a family may have several with different heads.
+    builder = getattr(library, kind) if hasattr(library, kind) else library.AutoModel
+    network, loaded = builder.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **local
+    )
+    if missing := sorted(loaded["missing_keys"]):
+        raise ValueError(f"its weights lack {missing[0]}, which would be random")
+    if network.main_input_name != "pixel_values":
+        raise ValueError(f"{kind or config.model_type} takes no pictures")
+    source = Source(network.eval())
+    if any((folder / name).exists() for name in _CONFIGURATION[1:]):
+        automatic = _library("transformers.models.auto.image_processing_auto").AutoImageProcessor
+        processor = automatic.from_pretrained(folder, **local)
+        sizes = [side for side in dict(processor.size).values() if side]
+        shares = (1, getattr(processor, "crop_pct", None) or 1, 0.875)
+        source = learn_preprocessing(
+            source,
+            lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].numpy(),
+            [int(side / share) for side in sizes for share in shares],
+            hints,
+        )
+    if "ForImageClassification" not in kind:
+        plain = not kind or kind.endswith("Model")
+        return replace(source, task="features", output_key="last_hidden_state" if plain else None)
+    names = tuple(config.id2label[i] for i in range(config.num_labels))
+    several = config.problem_type == "multi_label_classification"
+    return replace(source, classes=Classes(names), task="multi-label" if several else None)

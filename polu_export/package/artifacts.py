@@ -1,0 +1,92 @@
+"""The table of model files: the one place that knows what each file of a package is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+MAX_DROP = 0.5  # the points of top-1 that a lossy file may lose by default
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    key: str  # what `--file` takes
+    name: str
+    flags: tuple[str, ...]  # the options of `export` that together ask for it
+    purpose: str
+    builder: str  # a function from a `Job` to a `Built`, below `polu_export`
+    backend: str = "onnx"  # a module of `runtime.backends`
+    companions: tuple[str, ...] = ()  # other files that its builder writes
+    # An exact file is held to the source's outputs. A lossy one is held to an accuracy budget when
+    # it is exported, and after that to its own recorded outputs.
+    lossy: bool = False
+    needs_data: bool = False
+    # How the gate sees its layers: by cutting its graph, by asking its back end, or not at all.
+    layers: Literal["graph", "backend"] | None = "graph"
+    weight_error: float = 0  # what rounded weights may add to a layer's limit
+    is_code: bool = False  # Never loaded unless the user names it.
+    chunk: int = 2  # how many CIFAR-sized inputs a thread takes at a time, to stay in cache
+
+
+PLAIN = Artifact(
+    key="onnx",
+    name="model.onnx",
+    flags=("onnx",),
+    purpose="The network as it was defined, with one `polu::PoLU` node for each PoLU.",
+    builder="compiler.job:build_plain",
+)
+FAST = Artifact(
+    key="fast",
+    name="model.fast.onnx",
+    flags=("onnx",),
+    purpose="The same network in plain operators, rewritten for CPUs.",
+    builder="compiler.job:build_fast",
+)
+ARTIFACTS = (
+    PLAIN,
+    FAST,
+    Artifact(
+        key="int8",
+        name="model.int8.onnx",
+        flags=("int8",),
+        purpose="The network in 8-bit integers, with slightly different outputs.",
+        builder="compiler.int8.build:build",
+        lossy=True,
+        needs_data=True,
+        chunk=8,
+    ),
+    Artifact(
+        key="torchscript",
+        name="model.torchscript",
+        flags=("torchscript",),
+        purpose="The network for `torch.jit.load`.",
+        builder="api.torch_files:build_torchscript",
+        backend="torchscript",
+        layers=None,
+        chunk=16,
+    ),
+    Artifact(
+        key="pt2",
+        name="model.pt2",
+        flags=("pt2",),
+        purpose="The network for `torch.export.load`.",
+        builder="api.torch_files:build_pt2",
+        backend="pt2",
+        layers=None,
+        chunk=16,
+    ),
+)
+# In the order of the table, each with the first row that it alone asks for.
+FLAGS = {a.flags[0]: a for a in reversed(ARTIFACTS) if len(a.flags) == 1}
+FLAGS = dict(reversed(FLAGS.items()))
+
+
+def find(choice: str) -> Artifact | None:
+    """By its key or its name."""
+    return next((a for a in ARTIFACTS if choice in (a.key, a.name)), None)
+
+
+def chosen(flags: set[str]) -> list[Artifact]:
+    """What these flags ask for. A file that is judged by layer brings `model.onnx`, its judge."""
+    asked = [a for a in ARTIFACTS if flags.issuperset(a.flags)]
+    if not asked or any(a.layers for a in asked):
+        flags = flags | set(PLAIN.flags)
+    return [a for a in ARTIFACTS if flags.issuperset(a.flags)]

@@ -1,0 +1,110 @@
+"""A file with its layers exposed: an ONNX graph that is cut open, or a back end that traces."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+import onnx
+
+from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
+from polu_export.graph.protos import cut, metadata
+from polu_export.package.contract import CONTRACT_KEY
+from polu_export.runtime.backends import DESCRIPTION, PROBED, Backend
+from polu_export.runtime.backends.onnx import Session
+from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
+
+Values = dict[str, Floats]  # layers by name: float, channels first
+
+
+class Exposed(Protocol):
+    layers: list[Layer]  # all that it lists
+    held: list[str]  # those of them that it really has
+    contract: str | None
+
+    def read(self, x: Array) -> Values:
+        """The layers that it holds, on its own kind of input."""
+
+    def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
+        """Drive every channel of the activations in `wanted` below zero: what goes in and out."""
+
+
+class ExposedGraph:
+    def __init__(self, model: onnx.ModelProto, **session: Any) -> None:
+        self.model, self._session = model, session
+        notes = metadata(model)
+        self.contract = notes.get(CONTRACT_KEY)
+        self.layers = decode_layers(notes.get(LAYERS_KEY, "[]"))
+        values = {name for node in model.graph.node for name in node.output}
+        # Each layer's values in the graph. It is read from the first.
+        self._forms = {
+            layer: forms
+            for layer in self.layers
+            if (forms := [n for n in (layer.codes, layer.name, layer.name + NHWC) if n in values])
+        }
+        self.held = [layer.name for layer in self._forms]
+
+    def read(self, x: Array) -> Values:
+        return self._run(self.held, {self.model.graph.input[0].name: x})
+
+    def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
+        fed, given = {self.model.graph.input[0].name: x}, {}
+        computed = {forms[0] for layer, forms in self._forms.items() if layer.name in wanted}
+        for layer, forms in self._forms.items():
+            if forms[0] in computed:
+                continue
+            shape = actual[layer.name].shape
+            # A ramp is smooth, so its lowest values also come through a max pool.
+            ramp = np.linspace(0, 1, actual[layer.name][:, 0].size, dtype=np.float32)
+            ramp = ramp.reshape(shape[0], 1, *shape[2:])
+            if layer.codes:
+                codes = np.rint(255 * ramp).astype(np.uint8)
+                fed[layer.codes] = np.broadcast_to(codes, shape)
+                value = dequantize(layer, codes, len(shape))
+            else:
+                value = -2 * 32**-ramp
+            given[layer.name] = value = np.broadcast_to(value, shape)
+            for name in set(forms) - {layer.codes}:
+                fed[name] = np.moveaxis(value, 1, -1) if name.endswith(NHWC) else value
+        found = self._run([name for name in self.held if name not in given], fed)
+        return given | found, {name: found[name] for name in wanted}
+
+    def _run(self, wanted: Sequence[str], fed: Mapping[str, Array]) -> Values:
+        forms = {layer: forms[0] for layer, forms in self._forms.items() if layer.name in wanted}
+        outputs = list(dict.fromkeys(forms.values()))  # Two layers may share their codes.
+        content, inputs = cut(self.model, outputs, fed)
+        inputs = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
+        found = Session(content, once=True, **self._session).run(inputs, outputs)
+        values = {}
+        for layer, name in forms.items():
+            value = found[name]
+            if name == layer.codes:
+                value = dequantize(layer, value, value.ndim)
+            values[layer.name] = np.moveaxis(value, -1, 1) if name.endswith(NHWC) else value
+        return values
+
+
+class ExposedBackend:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        description = json.loads(backend.run({}, [DESCRIPTION])[DESCRIPTION].tobytes())
+        self.contract = json.dumps(description["contract"])
+        self.layers = msgspec.convert(description["layers"], list[Layer])
+        self.held = [*description["traced"], OUTPUT]
+        self._probed: dict[str, str] = description["probed"]  # each PoLU's output, and its input
+
+    def read(self, x: Array) -> Values:
+        return self._backend.run({INPUT: x}, self.held)
+
+    def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
+        """The library takes the negative branch for each value, which makes its input -|x|."""
+        probed = [name for name in wanted if name in self._probed]
+        found = self._backend.run({INPUT: x}, [name + PROBED for name in probed]) if probed else {}
+        inputs = {self._probed[name]: -np.abs(actual[self._probed[name]]) for name in probed}
+        return actual | inputs, {name: found[name + PROBED] for name in probed}
+
+
+def dequantize(layer: Layer, codes: Array | int, rank: int) -> Floats:
+    offset, scale = (per_channel(v, rank).astype(np.float32) for v in (layer.offset, layer.scale))
+    return (codes - offset) * scale

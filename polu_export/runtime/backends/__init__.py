@@ -1,0 +1,31 @@
+"""Back ends. Each module here has `load(content, threads, provider)`, which gives a `Backend`.
+
+A module may set `OWN_THREADS` to say that its library, not `Engine`, spreads work over the cores.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from polu_export.errors import PoluError
+from polu_export.util.arrays import Array
+
+CPU = "CPUExecutionProvider"
+# What the gate may ask of a back end that shows its own layers: its description as JSON bytes, and
+# an activation's output with every value taken as negative.
+DESCRIPTION, PROBED = "@description", "@probed"
+
+
+class Backend(Protocol):
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        """Safe to call from many threads."""
+
+    def close(self) -> None: ...
+
+
+def is_cpu(provider: str) -> bool:
+    return provider.lower() in ("cpu", CPU.lower())
+
+
+def require_cpu(provider: str, what: str) -> None:
+    if not is_cpu(provider):
+        raise PoluError(f"{what} does not run on onnxruntime's providers: choose with --file")

@@ -1,0 +1,91 @@
+"""onnxruntime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import onnxruntime as ort
+
+from polu_export.errors import PoluError, explained
+from polu_export.runtime.backends import CPU
+from polu_export.util.arrays import Array
+from polu_export.util.machine import usable_cores
+
+Level = Literal["none", "basic", "extended", "all"]
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+# By default, CUDA rounds the factors of float32 products to 10 bits.
+_PROVIDER_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
+# Whatever the provider, onnxruntime works out shapes on the CPU, with these operators.
+_FOR_SHAPES = {
+    "Add", "Cast", "Concat", "ConstantOfShape", "Div", "Equal", "Gather", "Mod", "Mul", "Range",
+    "Reshape", "Shape", "Size", "Slice", "Squeeze", "Sub", "Unsqueeze", "Where",
+}  # fmt: skip
+
+
+def find_provider(name: str) -> str:
+    """The full name of an installed execution provider: `cuda` gives `CUDAExecutionProvider`."""
+    installed: list[str] = ort.get_available_providers()
+    for provider in installed:
+        if provider.lower() in (name.lower(), f"{name.lower()}executionprovider"):
+            return provider
+    raise PoluError(f"the provider {name} is not installed; onnxruntime has {', '.join(installed)}")
+
+
+class Session:
+    def __init__(
+        self,
+        content: bytes,
+        threads: int | None = None,
+        provider: str = CPU,
+        level: Level = "all",
+        once: bool = False,
+    ) -> None:
+        """With `once`, nothing is prepared or kept for later calls."""
+        provider, options = find_provider(provider), ort.SessionOptions()
+        options.intra_op_num_threads = threads or usable_cores()
+        options.graph_optimization_level = _LEVELS[level]
+        options.log_severity_level = 4  # Its errors reach us as exceptions.
+        options.enable_cpu_mem_arena = not once
+        options.add_session_config_entry("session.disable_prepacking", str(int(once)))
+        # Idle workers would otherwise spin on, and take cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry(
+            "session.record_ep_graph_assignment_info", str(int(provider != CPU))
+        )
+        providers = [(provider, _PROVIDER_OPTIONS.get(provider, {}))]
+        with explained(f"onnxruntime cannot load the model on {provider}"):
+            self._session: Any = ort.InferenceSession(
+                content, options, providers, enable_fallback=False
+            )
+        if provider != CPU:
+            self._require_placement(provider)
+        self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
+        self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    def _require_placement(self, provider: str) -> None:
+        if self._session.get_providers()[0] != provider:
+            raise PoluError(f"{provider} is installed but did not start")
+        parts = self._session.get_provider_graph_assignment_info()
+        on_cpu = {
+            node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()
+        }
+        if on_cpu - _FOR_SHAPES or all(part.ep_name == CPU for part in parts):
+            left = ", ".join(sorted(on_cpu - _FOR_SHAPES or on_cpu))
+            raise PoluError(f"{provider} would leave {left} to the CPU")
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
+
+    def __call__(self, batch: Array) -> Array:
+        """The first output for the only input, whatever their names."""
+        return self.run({self.inputs[0]: batch}, self.outputs[:1])[self.outputs[0]]
+
+    def close(self) -> None:
+        self._session = None
+
+
+load = Session

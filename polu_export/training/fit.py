@@ -1,0 +1,116 @@
+"""Setting a run up: its network, its images and its limits."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from polu_export.data.dataset import Dataset
+from polu_export.errors import PoluError
+from polu_export.models.nin import NIN
+from polu_export.training.hardware import Hardware
+from polu_export.training.images import Images, require_room
+from polu_export.training.loop import Loop
+from polu_export.training.objective import Objective
+from polu_export.training.run import LAST, Epoch, hold_run
+from polu_export.training.saving import State, as_program, restore
+from polu_export.training.settings import Settings
+from polu_export.training.step import Stepper
+from polu_export.util.machine import usable_memory
+
+MAX_VALIDATION = 2000
+_HEAD_IMAGES = 2048
+# Compiling takes about a minute, which this many full-width 32x32 images repay.
+_COMPILE_FROM = {"cpu": 50_000, "cuda": 1_000_000}
+_SMALL_BATCH = 2**17  # pixels: no network's step on so few needs to be sized first
+
+
+def fit(
+    folder: Path,
+    settings: Settings,
+    dataset: Dataset,
+    hardware: Hardware,
+    report: Callable[[Epoch], None],
+    deadline: float = math.inf,
+) -> list[Epoch]:
+    """Train from the start, or from the folder's last checkpoint, to the end."""
+    dataset = dataset.sample(settings.limit)
+    parts = dataset.divide(min(MAX_VALIDATION, max(1, len(dataset) // 10)))
+    batch = min(settings.batch_size, len(parts[1])) // hardware.processes * hardware.processes
+    if batch < 2 * hardware.processes:
+        raise PoluError("a batch must hold at least two images for each process")
+    with ExitStack() as stack:
+        if hardware.rank == 0:
+            stack.enter_context(hold_run(folder))
+        torch.manual_seed(settings.seed)
+        model, new_head = _build(settings)
+        objective = Objective(model, settings, hardware.bfloat16)
+        scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
+        _require_memory(objective, batch // hardware.processes, hardware)
+        require_room(len(dataset), settings.contract, scratch)
+        validation, train = (
+            stack.enter_context(closing(Images(part, settings.contract, hardware.device, scratch)))
+            for part in parts
+        )
+        state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
+        resumes = hardware.from_leader((folder / LAST).exists())
+        if not resumes:
+            _initialize(objective.to(hardware.device), train, new_head)
+        stepper = Stepper(
+            model, settings, hardware, _should_compile(settings, len(train), hardware)
+        )
+        if resumes:
+            state = restore(folder / LAST, stepper, state, hardware)
+        loop = Loop(folder, settings, hardware, stepper, state, train, validation, batch, deadline)
+        return loop.run(report)
+
+
+def _build(settings: Settings) -> tuple[nn.Module, bool]:
+    """The network, and whether its last layer must be fitted to the data."""
+    if settings.start is None:
+        assert settings.architecture
+        return NIN(settings.architecture), False
+    from polu_export.training.transfer import prepare
+
+    model, new_head = prepare(settings)
+    if settings.architecture is None:
+        as_program(model, settings)  # If it cannot be stored, say so before the work.
+    return model, new_head
+
+
+def _initialize(objective: Objective, train: Images, new_head: bool) -> None:
+    model, start = objective.model, objective.settings.start
+    if isinstance(model, NIN) and not (start and start.init):
+        model.preprocess.fit(train)
+    if new_head:
+        from polu_export.training.transfer import fit_head
+
+        batches = train.batches(torch.randperm(len(train))[:_HEAD_IMAGES], 16)
+        fit_head(model, ((objective.floats(x), y) for x, y in batches), objective.autocast)
+
+
+def _require_memory(objective: Objective, batch: int, hardware: Hardware) -> None:
+    if batch * math.prod(objective.settings.contract.shape[1:]) <= _SMALL_BATCH:
+        return
+    on_gpu = hardware.device.type == "cuda"
+    needed, room = (
+        objective.saved_bytes(batch),
+        torch.cuda.mem_get_info()[1] if on_gpu else usable_memory(),
+    )
+    if needed > room:
+        raise PoluError(
+            f"a step on {batch} images needs about {needed / 1e9:.1f} GB, and there are "
+            f"{room / 1e9:.1f}: lower --size or --batch-size"
+        )
+
+
+def _should_compile(settings: Settings, images: int, hardware: Hardware) -> bool:
+    if settings.compile is not None or settings.architecture is None:
+        return bool(settings.compile) and hardware.can_compile
+    network = settings.architecture
+    work = settings.epochs * images * network.width * math.prod(network.size) / 1024
+    return hardware.can_compile and work >= _COMPILE_FROM[hardware.device.type]

@@ -1,0 +1,43 @@
+"""The recipes, as plain data: fields of `Settings`, and of `Architecture` for a new NIN."""
+
+from typing import Any
+
+_SHORT: dict[str, Any] = {
+    "epochs": 5,
+    "optimizer": "muon",
+    "schedule": "linear",
+    "learning_rate": 0.04,
+    "weight_decay": 0.03,
+    "label_smoothing": 0.1,
+    "shift": 2,
+    "batch_norm": True,
+    "dropout": 0.0,
+    "preprocessing": "standardize",
+}
+RECIPES: dict[str, dict[str, Any]] = {
+    "short": _SHORT,
+    "long": _SHORT | {"epochs": 20, "weight_decay": 0.06, "shift": 3, "trim": 8, "max_slope": 1.0},
+    "paper": {
+        "epochs": 100,
+        "optimizer": "sgd",
+        "schedule": "step",
+        "learning_rate": 0.04,
+        "weight_decay": 5e-4,
+        "label_smoothing": 0.0,
+        "shift": 4,
+        "batch_norm": False,
+        "dropout": 0.5,
+        "preprocessing": "zca",
+    },
+    "finetune": {
+        "epochs": 6,
+        "batch_size": 32,
+        "optimizer": "adam",
+        "schedule": "linear",
+        "learning_rate": 0.003,
+        "weight_decay": 0.0,
+        "label_smoothing": 0.1,
+        "shift": 2,
+        "freeze_norms": True,
+    },
+}

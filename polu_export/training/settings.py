@@ -1,0 +1,78 @@
+"""Everything that decides the weights at the end of a run."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from polu_export.data.transform import Transform
+from polu_export.errors import explained
+from polu_export.models.architecture import Architecture
+from polu_export.package.contract import Contract
+from polu_export.training.recipes import RECIPES
+
+
+class Start(msgspec.Struct, frozen=True, kw_only=True):
+    """A network that is not a new NIN, and how to build it again."""
+
+    init: str | None  # None for new weights
+    hints: dict[str, Any]
+    to_polu: dict[str, Any] | None  # the options of `convert`, if its activations are replaced
+    contract: Contract  # of the result
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    data: str
+    recipe: str | None = None
+    architecture: Architecture | None  # set if the result is a NIN
+    start: Start | None = None
+    epochs: Annotated[int, Meta(ge=1, le=100_000)]
+    optimizer: Literal["sgd", "muon", "adam"]
+    schedule: Literal["step", "linear"]
+    learning_rate: Annotated[float, Meta(gt=0)]
+    weight_decay: Annotated[float, Meta(ge=0)]
+    label_smoothing: float
+    shift: int  # the largest random translation, in pixels of a 32x32 image
+    cutout: int = 0  # the side of a square that is erased, likewise
+    trim: int = 0  # how much smaller a NIN's crops are early in the run, likewise
+    freeze_norms: bool = False  # whether batch norm keeps the statistics that it came with
+    augment: bool = True
+    batch_size: Annotated[int, Meta(ge=2)] = 128
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    limit: Annotated[int, Meta(ge=4)] | None = None
+    compile: bool | None = None  # None: when the run is long enough to repay it
+
+    @property
+    def contract(self) -> Contract:
+        if self.start:
+            return self.start.contract
+        assert self.architecture
+        return Contract(
+            shape=(3, *self.architecture.size),
+            unit_range=True,
+            transform=self.architecture.transform,
+            output_shape=(len(self.architecture.classes),),
+            classes=self.architecture.classes,
+        )
+
+    @property
+    def transform(self) -> Transform:
+        return self.contract.for_pictures()
+
+    def rate(self, progress: float) -> float:
+        """The share of the learning rate in use, `progress` of the way through the run."""
+        if self.schedule == "step":
+            return 1.0 if progress < 0.8 else 0.1
+        return min(0.1 + progress / 0.05, (1 - progress) / 0.8, 1.0)
+
+    def trims(self, progress: float) -> bool:
+        """Whether to train on small crops, which cost less and regularise as a shift does."""
+        return bool(self.trim and self.augment and self.architecture) and progress < 0.7
+
+
+def make_settings(recipe: str, options: dict[str, Any]) -> Settings:
+    """A recipe with `options` laid over it: fields of `Settings` and of `Architecture` alike."""
+    fields = RECIPES[recipe] | options | {"recipe": recipe}
+    network = {name: fields.pop(name) for name in Architecture.__struct_fields__ if name in fields}
+    with explained("invalid training settings"):
+        return msgspec.convert(msgspec.to_builtins({"architecture": network} | fields), Settings)
