@@ -73,8 +73,8 @@ class _Residual(nn.Module):
         return self.act(self.second(self.first(x)) + self.shortcut(x))
 
 
-def _normed(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def _normed(inputs: int, outputs: int, kernel: int, stride: int, groups: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
     return [conv, nn.BatchNorm2d(outputs)]
 
@@ -87,3 +87,31 @@ def resnet18(width: int = 64, classes: int = 1000) -> nn.Module:
         layers += [_Residual(inputs, outputs, 2 if stage else 1), _Residual(outputs, outputs, 1)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, classes)]
     return randomize(nn.Sequential(*layers, *head))
+
+
+class _Inverted(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
+        super().__init__()
+        wide = inputs * expansion
+        self.layers = nn.Sequential(
+            *([*_normed(inputs, wide, 1, 1), PoLU(wide)] if expansion > 1 else ()),
+            *_normed(wide, wide, 3, stride, groups=wide),
+            PoLU(wide),
+            *_normed(wide, outputs, 1, 1),
+        )
+        self.adds = stride == 1 and inputs == outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(x) if self.adds else self.layers(x)
+
+
+def mobilenet_v2(classes: int = 1000) -> nn.Module:
+    torch.manual_seed(0)
+    layers, inputs = [*_normed(3, 32, 3, 2), PoLU(32)], 32
+    stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1), strict=True)
+    for outputs, blocks, stride in stages:
+        for i in range(blocks):
+            layers.append(_Inverted(inputs, outputs, 1 if i else stride, 6 if outputs > 16 else 1))
+            inputs = outputs
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, classes)]
+    return randomize(nn.Sequential(*layers, *_normed(320, 1280, 1, 1), PoLU(1280), *head))

@@ -4,7 +4,6 @@ import hashlib
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -135,12 +134,16 @@ class _Writer:
                 onnx.checker.check_model(built.content, full_check=True)
         # Only the ONNX files take other sizes.
         goldens = self.goldens if artifact.layers == "graph" else {MAIN: self.goldens[MAIN]}
+        runnable = built.stand_in or built.content
         if artifact.lossy:
-            with open_engine(artifact, built.content) as run:
+            with open_engine(artifact, runnable) as run:
                 goldens = {
                     k: own_golden(run, golden, job.contract) for k, golden in goldens.items()
                 }
-        result = self.gate.verify(artifact, built.content, goldens, built.accuracy)
+        result = self.gate.verify(artifact, runnable, goldens, built.accuracy)
+        if built.emulated:
+            emulated = self.gate.verify_emulated(built.emulated, goldens)
+            result = msgspec.structs.replace(result, logits=(*result.logits, emulated))
         if result.problem:
             raise MismatchError(
                 f"{artifact.name} fails parity, so nothing was written: {result.problem}"
@@ -148,7 +151,7 @@ class _Writer:
         self._write({artifact.name: built.content} | built.companions)
         if for_triton and artifact.layers == "graph" and artifact is not PLAIN:
             self._write(triton.repository(artifact, built.content, job.contract))
-        self.built[artifact], self.held_to[artifact] = replace(built, content=b""), goldens
+        self.built[artifact], self.held_to[artifact] = Built(b"", built.accuracy), goldens
         files = (*self.report.files, msgspec.structs.replace(result, seconds=0.0, sha256=None))
         self.report = msgspec.structs.replace(self.report, files=files)
 

@@ -16,7 +16,7 @@ from polu_export.graph.tools import TO_CHANNELS_FIRST, literal, serialize
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.package.results import LossyResult
-from polu_export.util.arrays import INPUT
+from polu_export.util.arrays import INPUT, Runner
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Built:
     content: bytes
     accuracy: LossyResult | None = None
     companions: dict[str, bytes] = field(default_factory=dict)
+    # For a file that this machine cannot run: the same program for this machine, which the gate
+    # runs in its place, and a slow way to run the file itself.
+    stand_in: bytes | None = None
+    emulated: Runner | None = None
 
 
 @dataclass

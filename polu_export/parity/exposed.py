@@ -11,9 +11,11 @@ import onnx
 from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
 from polu_export.graph.protos import cut, metadata
 from polu_export.package.contract import CONTRACT_KEY
-from polu_export.runtime.backends import DESCRIPTION, PROBED, Backend
+from polu_export.runtime.backends import DESCRIPTION, PROBE, Backend
 from polu_export.runtime.backends.onnx import Session
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
+
+_PROBE = np.array(-0.03, np.float32)  # Far enough from -1 for an exponent to show.
 
 Values = dict[str, Floats]  # layers by name: float, channels first
 
@@ -38,10 +40,10 @@ class ExposedGraph:
         self.layers = decode_layers(notes.get(LAYERS_KEY, "[]"))
         values = {name for node in model.graph.node for name in node.output}
         # Each layer's values in the graph. It is read from the first.
-        self._forms = {
+        self._forms: dict[Layer, list[str]] = {
             layer: forms
             for layer in self.layers
-            if (forms := [n for n in (layer.codes, layer.name, layer.name + NHWC) if n in values])
+            if (forms := [n for n in (layer.codes, layer.name, layer.name + NHWC) if n and n in values])
         }
         self.held = [layer.name for layer in self._forms]
 
@@ -89,20 +91,19 @@ class ExposedBackend:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         description = json.loads(backend.run({}, [DESCRIPTION])[DESCRIPTION].tobytes())
-        self.contract = json.dumps(description["contract"])
+        self.contract: str | None = json.dumps(description["contract"])
         self.layers = msgspec.convert(description["layers"], list[Layer])
-        self.held = [*description["traced"], OUTPUT]
+        self.held = [x.name for x in self.layers if x.name in (*description["traced"], OUTPUT)]
         self._probed: dict[str, str] = description["probed"]  # each PoLU's output, and its input
 
     def read(self, x: Array) -> Values:
         return self._backend.run({INPUT: x}, self.held)
 
     def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
-        """The library takes the negative branch for each value, which makes its input -|x|."""
         probed = [name for name in wanted if name in self._probed]
-        found = self._backend.run({INPUT: x}, [name + PROBED for name in probed]) if probed else {}
-        inputs = {self._probed[name]: -np.abs(actual[self._probed[name]]) for name in probed}
-        return actual | inputs, {name: found[name + PROBED] for name in probed}
+        found = self._backend.run({INPUT: x, PROBE: _PROBE}, probed) if probed else {}
+        sources = (self._probed[name] for name in probed)
+        return actual | {name: np.full_like(actual[name], _PROBE) for name in sources}, found
 
 
 def dequantize(layer: Layer, codes: Array | int, rank: int) -> Floats:

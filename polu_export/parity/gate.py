@@ -26,10 +26,11 @@ from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Level, Session
 from polu_export.runtime.engine import Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
-from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
+from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
 _REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
+_EMULATED_INPUTS = 3
 _LAYER_VALUES = 4 * 3 * 32 * 32
 
 
@@ -79,6 +80,13 @@ class Gate:
                 layers, defect = self._by_layer(artifact, content, goldens[MAIN].inputs, recorded)
         digest, seconds = hashlib.sha256(content).hexdigest(), time.perf_counter() - start
         return FileResult(artifact.name, tuple(logits), layers, defect, digest, round(seconds, 3))
+
+    def verify_emulated(self, run: Runner, goldens: Goldens) -> LogitResult:
+        """An emulator is slow, so it is given few inputs, each held to the largest error."""
+        golden, count = goldens[MAIN], _EMULATED_INPUTS
+        limits = Limits(golden.limits.largest, golden.limits.largest)
+        actual = run(self.contract.encode(golden.inputs[:count]))
+        return compare_logits("emulated", actual, golden.logits[:count], limits, self.contract)
 
     def _on_golden(
         self, artifact: Artifact, content: bytes, goldens: Goldens

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range, calibrate
 from polu_export.compiler.fast import SHARED
-from polu_export.compiler.int8.operators import activation_of, linear_weights
+from polu_export.compiler.int8.operators import activation_of, is_quantizable
 from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.job import Built, Job
 from polu_export.errors import PoluError
@@ -22,10 +22,10 @@ def prepare(
 ) -> tuple[ir.Model, dict[str, Range], list[str]]:
     """The graph to quantise, its ranges on `batches`, and the layers that are to be int8."""
     model = transformed(model, SHARED)
-    layers = [str(node.outputs[0].name) for node in model.graph if linear_weights(node)]
+    layers = [str(node.outputs[0].name) for node in model.graph if is_quantizable(node)]
     if not layers:
         raise PoluError("the network has no convolution or hidden dense layer to quantise")
-    nodes = [node for node in model.graph if linear_weights(node) or activation_of(node)]
+    nodes = [node for node in model.graph if is_quantizable(node) or activation_of(node)]
     ends = (
         str(value.name) for node in nodes for value in (node.inputs[0], node.outputs[0]) if value
     )

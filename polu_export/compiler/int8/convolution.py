@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.compiler.int8.operators import linear_weights, tap_coverage
-from polu_export.compiler.int8.parameters import Quantization, Quantized, round_kernel
+from polu_export.compiler.linear import linear_weights, tap_coverage
+from polu_export.compiler.quantization import Quantization, Quantized, mean_error, round_kernel
 from polu_export.graph.tools import literal, reshape
-from polu_export.util.arrays import Array, per_channel
+from polu_export.util.arrays import Array
 
 
 def convolve(
@@ -22,15 +22,10 @@ def convolve(
     # Each channel's own scale and offset go into its weight scale and bias, at no cost.
     bias = bias + quantization.offset * quantization.scale
     input_scale = source.quantization.scale.astype(np.float64)
-    least_step = (
-        (np.abs(bias) + quantization.scale) / input_scale / 2**30
-    )  # The bias must fit int32.
+    # The bias must fit int32.
+    least_step = (np.abs(bias) + quantization.scale) / input_scale / 2**30
     weights, step = round_kernel(kernel, least_step, coverage)
-    # Take out what the rounded weights add to the output on average.
-    mean = mean.reshape(-1, kernel.shape[1])
-    mean = mean.repeat(len(kernel) // len(mean), axis=0)  # Each output sees its group.
-    error = (weights * per_channel(step, kernel.ndim + 1) - kernel) * coverage
-    bias = bias - (error.reshape(*kernel.shape[:2], -1).sum(axis=2) * mean).sum(axis=1)
+    bias = bias - mean_error(kernel, weights, step, coverage, mean)
     codes: ir.Value = op.QLinearConv(
         reshape(op, source.codes, -1, kernel.shape[1], 1, 1) if dense else source.codes,
         *source.quantization.literals(op),

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range
-from polu_export.compiler.int8.parameters import Quantization, Quantized
+from polu_export.compiler.quantization import Quantization, Quantized
 from polu_export.graph.tools import literal
 from polu_export.util.arrays import per_channel
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range
 from polu_export.graph.tools import literal
-from polu_export.util.arrays import Array
+from polu_export.util.arrays import Array, per_channel
 
 # x86 without VNNI adds two byte products in 16 bits, and saturates. 2 * 255 * 64 just fits.
 MAX_WEIGHT = 64
@@ -79,3 +79,12 @@ def round_kernel(kernel: Array, least_step: Array, coverage: Array) -> tuple[Arr
         if coverage.min() > 0.5:
             carried = wanted - taps[:, :, i]
     return taps.reshape(kernel.shape).astype(np.int8), step
+
+
+def mean_error(kernel: Array, weights: Array, step: Array, coverage: Array, mean: Array) -> Array:
+    """What rounded weights add to each output on average. `mean` is each input channel's."""
+    mean = mean.reshape(-1, kernel.shape[1])
+    mean = mean.repeat(len(kernel) // len(mean), axis=0)  # Each output sees its group.
+    error = (weights * per_channel(step, kernel.ndim + 1) - kernel) * coverage
+    added: Array = (error.reshape(*kernel.shape[:2], -1).sum(axis=2) * mean).sum(axis=1)
+    return added

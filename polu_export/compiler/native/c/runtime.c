@@ -1,0 +1,159 @@
+/* Runs the steps that program.h lists. It is compiled for the oldest CPU of its family. */
+#define _GNU_SOURCE
+#include <stdlib.h>
+
+#include "model.h"
+#include "team.h"
+
+enum space { WEIGHTS, WORKSPACE, INPUT, OUTPUT };
+struct place { enum space space; size_t offset; };
+struct step { int (*variants[2])(void **); int count; const struct place *places; };
+struct fill { size_t offset, size; int byte; };
+
+#include "program.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define EMBED(name) \
+    __asm__(".pushsection .rodata\n.balign 64\n" #name ": .incbin \"" #name ".bin\"\n.popsection"); \
+    extern const char name[] __attribute__((visibility("hidden")))
+
+EMBED(weights);
+EMBED(description);
+
+/* Halide's halide_buffer_t. Sizes and strides are compiled into the kernels. */
+struct buffer {
+    uint64_t device;
+    void *interface;
+    const void *host;
+    uint64_t flags;
+    int32_t type, dimensions;
+    const void *sizes, *padding;
+};
+static const int32_t no_sizes[8][4];
+
+/* An exact PoLU takes (bits & keep) | force as its input. It treats the first `span` floats below
+ * zero as negative. With `early`, its result is stored without the operations that follow it. */
+struct probe { uint32_t keep, force, span, early; };
+static const struct probe no_probe = {0xffffffff, 0, 0x7f7fffff, 0};
+
+static int variant = -1;
+static _Atomic(char *) idle_workspaces[2 * MOST_THREADS];
+
+static int choose_variant(void) {
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+    __builtin_cpu_init();
+    if (!(HAS("avx2") && HAS("fma") && HAS("bmi2"))) return -1;
+    const char *asked = getenv("POLU_NATIVE_CPU");
+    if (asked && !strcmp(asked, "avx2")) return 0;
+    int wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    return wide && HAS("avx512cd") && (!NEEDS_VNNI || HAS("avx512vnni"));
+#else
+    return 0;
+#endif
+}
+
+__attribute__((constructor)) static void load(void) {
+    variant = choose_variant();
+    reset_team();
+    pthread_atfork(NULL, NULL, reset_team);
+}
+
+__attribute__((destructor)) static void unload(void) {
+    end_team();
+    for (size_t i = 0; i < COUNT(idle_workspaces); i++)
+        free(atomic_exchange(&idle_workspaces[i], NULL));
+}
+
+/* This and polu_step are for polu-export's gate and profile, and may change. */
+void polu_prepare(char *workspace) {
+    for (size_t i = 0; i < COUNT(fills); i++)
+        memset(workspace + fills[i].offset, fills[i].byte, fills[i].size);
+}
+
+static void run_step(const struct step *step, const struct probe *probe, const void *input,
+                     float *output, char *workspace, void *context) {
+    const char *spaces[] = {weights, workspace, input, (const char *)output};
+    struct buffer buffers[MOST_BUFFERS];
+    const void *arguments[5 + MOST_BUFFERS] = {
+        &context, &probe->keep, &probe->force, &probe->span, &probe->early};
+    for (int i = 0; i < step->count; i++) {
+        const struct place *place = &step->places[i];
+        buffers[i] = (struct buffer){.host = spaces[place->space] + place->offset, .sizes = no_sizes};
+        arguments[5 + i] = &buffers[i];
+    }
+    step->variants[variant]((void **)arguments);
+}
+
+void polu_step(int step, const struct probe *probe, const void *input, float *output, char *space) {
+    run_step(&steps[step], probe ? probe : &no_probe, input, output, space, NULL);
+}
+
+static char *take_workspace(void) {
+    char *found;
+    for (size_t i = 0; i < COUNT(idle_workspaces); i++)
+        if (idle_workspaces[i] && (found = atomic_exchange(&idle_workspaces[i], NULL))) return found;
+    if ((found = aligned_alloc(64, WORKSPACE_SIZE))) {
+        memset(found, 0, WORKSPACE_SIZE);
+        polu_prepare(found);
+    }
+    return found;
+}
+
+static void leave_workspace(char *workspace) {
+    for (size_t i = 0; i < COUNT(idle_workspaces); i++) {
+        char *none = NULL;
+        if (atomic_compare_exchange_strong(&idle_workspaces[i], &none, workspace)) return;
+    }
+    free(workspace);
+}
+
+struct call { const polu_input *input; float *output; atomic_size_t next; size_t end; };
+
+/* Takes inputs until none is left. Without memory it takes none. */
+static int run_inputs(void *context, int unused, uint8_t *closure) {
+    struct call *call = (struct call *)closure;
+    char *workspace = call->next < call->end ? take_workspace() : NULL;
+    if (!workspace) return 0;
+    for (size_t n; (n = call->next++) < call->end;)
+        for (size_t i = 0; i < COUNT(steps); i++)
+            run_step(&steps[i], &no_probe, call->input + n * POLU_INPUT_SIZE,
+                     call->output + n * POLU_OUTPUT_SIZE, workspace, context);
+    leave_workspace(workspace);
+    return 0;
+}
+
+int polu_run(const polu_input *input, float *output, size_t batch, int threads) {
+    if (variant < 0) return POLU_OLD_CPU;
+    if (threads < 1 || (batch && !(input && output))) return POLU_BAD_ARGUMENT;
+    struct call call = {input, output, 0, 0};
+    void *context = threads > 1 && batch && lead_team(threads) ? &team : NULL;
+    if (context && batch >= (size_t)team.size) { /* Whole inputs share out best. */
+        call.end = batch - batch % team.size;
+        halide_do_par_for(context, run_inputs, 0, team.size, (uint8_t *)&call);
+        if (call.next > call.end) call.next = call.end;
+    }
+    call.end = batch;
+    run_inputs(context, 0, (uint8_t *)&call);
+    if (context) leave_team();
+    return call.next < batch ? POLU_NO_MEMORY : POLU_OK;
+}
+
+const char *polu_error(int code) {
+    static const char *const texts[] = {
+        "no error", "a pointer is NULL, or threads is below 1",
+        "this CPU is too old: it lacks AVX2", "out of memory"};
+    return (size_t)code < COUNT(texts) ? texts[code] : "unknown code";
+}
+
+const char *polu_class_name(size_t index) { return index < COUNT(classes) ? classes[index] : NULL; }
+
+const char *polu_instructions(void) {
+#ifdef __x86_64__
+    return variant < 0 ? NULL : variant ? "avx512" : "avx2";
+#else
+    return "neon";
+#endif
+}
+
+const char *polu_description(void) { return description; }

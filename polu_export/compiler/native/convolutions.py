@@ -1,0 +1,146 @@
+"""A convolution or a dense layer as nodes: in float32, or in 16 or 8 bits."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from polu_export.compiler.calibrate import Range
+from polu_export.compiler.linear import linear_weights, tap_coverage
+from polu_export.compiler.native.methods import fastest
+from polu_export.compiler.native.nodes import Node, apply, compute, fixed, packed
+from polu_export.compiler.native.pools import sliding_of
+from polu_export.compiler.native.specs import (
+    PACK,
+    Depthwise,
+    Product,
+    Shape,
+    Sliding,
+    Spectrum,
+    Tiling,
+    Winograd,
+    round_up,
+)
+from polu_export.compiler.native.weights import largest_code, merge_groups, pack, round_to_shorts
+from polu_export.compiler.quantization import Quantization, mean_error, round_kernel
+from polu_export.compiler.toom_cook import transforms
+from polu_export.util.arrays import Array
+
+_NARROW = 4  # channels
+_HEADROOM = 2  # 16 bits can afford room for images that calibration did not see.
+
+
+@dataclass(frozen=True)
+class _Layer:
+    node: ir.Node
+    x: Node
+    shape: Shape
+    kernel: Array  # [outputs, inputs of a group, height, width]
+    bias: Array
+    window: Sliding
+    groups: int
+
+
+@dataclass
+class Convolver:
+    """With `ranges`, products are in integers: in 8 bits where that is faster, unless `spared`."""
+
+    compact: bool = False
+    ranges: Mapping[str, Range] | None = None
+    spared: Collection[str] = ()
+    in_8_bits: list[str] = field(default_factory=list)  # the layers that were given them
+    _coded: dict[tuple[Node, str, int, bool], Node] = field(default_factory=dict)
+
+    def __call__(self, node: ir.Node, x: Node, shape: Shape) -> Node:
+        found = linear_weights(node)
+        assert found
+        kernel = found[0].reshape(*found[0].shape[:2], -1, found[0].shape[-1])
+        window = sliding_of(node) if node.op_type == "Conv" else Sliding()
+        groups, name = node.attributes.get_int("group", 1), str(node.outputs[0].name)
+        layer = _Layer(node, x, shape, kernel, found[1], window, groups)
+        if groups == x.shape[0] == shape[0] > 1:
+            return self._depthwise(layer)
+        dtypes = ["float32"]
+        if self.ranges is not None and not node.outputs[0].is_graph_output():
+            dtypes = ["int16"] if name in self.spared else ["int16", "uint8"]
+        may_transform = groups == 1 and not self.compact
+        method = min(fastest(t, window, kernel.shape[1], shape, may_transform) for t in dtypes)
+        self.in_8_bits += [name] * (method.dtype == "uint8")
+        if method.step:
+            return self._winograd(layer, method.dtype, method.step)
+        return self._direct(layer, method.dtype)
+
+    def _depthwise(self, layer: _Layer) -> Node:
+        """Always in float32: it is bound by loads, not by products."""
+        taps = layer.kernel.reshape(len(layer.kernel), 1, -1).astype(np.float32)
+        core, work = Depthwise(layer.window, "weigh"), math.prod(layer.shape) * taps.shape[2]
+        total = compute(core, layer.shape, layer.x, fixed(taps), work=work)
+        return apply("Add", total, layer.bias)
+
+    def _direct(self, layer: _Layer, dtype: str) -> Node:
+        kernel, bias, window = layer.kernel, layer.bias, layer.window
+        narrow = layer.x.shape[0] <= _NARROW and layer.groups == 1
+        largest = largest_code(kernel[0].size)
+        x, scale = self._input(layer, dtype, largest, narrow), None
+        if dtype == "int16":
+            rounded, step = round_to_shorts(kernel.reshape(len(kernel), -1), largest)
+            kernel, scale = rounded.reshape(kernel.shape), step * x.scale
+        elif dtype == "uint8":
+            coverage = tap_coverage(layer.node, kernel).reshape(kernel.shape[2:])
+            rounded, step = round_kernel(kernel, np.array(1e-30), coverage)
+            bias = bias - mean_error(kernel, rounded, step, coverage, self._range(layer).mean)
+            kernel, scale = rounded, step * x.scale
+            bias = bias - x.zero * scale * rounded.sum(axis=(1, 2, 3))
+        kernel, groups = merge_groups(kernel, layer.groups)
+        if narrow and window.dilations[1] == 1:  # A row of taps is one run of memory.
+            window = replace(window, taps=(window.taps[0], 1))
+        rows = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), math.prod(window.taps), -1)
+        core = Product(window, round_up(rows.shape[2], PACK[dtype]), groups)
+        work = math.prod(layer.shape) * layer.kernel[0].size
+        total = compute(core, layer.shape, x, packed(pack(rows, PACK[dtype])), work=work)
+        return apply("Add", total if scale is None else apply("Mul", total, scale), bias)
+
+    def _winograd(self, layer: _Layer, dtype: str, step: int) -> Node:
+        (outputs, height, width), (_, depth, taps, _) = layer.shape, layer.kernel.shape
+        tiles = (math.ceil(height / step), math.ceil(width / step))
+        tiling, (_, g, b) = Tiling(step, taps, tiles, layer.window.before), transforms(step, taps)
+        flat = layer.kernel.reshape(outputs, depth, -1).transpose(0, 2, 1)
+        weights = (np.kron(g, g) @ flat).astype(np.float32)  # [outputs, terms, depth]
+        factors, scales = [], []
+        if dtype == "int16":
+            largest, growth = largest_code(depth), np.abs(np.kron(b, b)).sum(axis=1)
+            unit = growth * self._extent(layer) / largest  # No input within the range is clipped.
+            weights, steps = round_to_shorts(weights, largest)
+            factors = [packed(np.append(1 / unit, largest).astype(np.float32))]
+            scales = [fixed((steps * unit)[:, None])]
+        shape = (depth, math.prod(tiles), tiling.side**2)
+        x = self._input(layer, "float32", 0, False)
+        spectrum = compute(Spectrum(tiling), shape, x, *factors, dtype=dtype)
+        core = Winograd(tiling, round_up(depth, PACK[dtype]))
+        matrices, work = packed(pack(weights, PACK[dtype])), math.prod(shape) * outputs
+        total = compute(core, layer.shape, spectrum, matrices, *scales, work=work)
+        return apply("Add", total, layer.bias)
+
+    def _range(self, layer: _Layer) -> Range:
+        assert self.ranges and layer.node.inputs[0]
+        return self.ranges[str(layer.node.inputs[0].name)]
+
+    def _extent(self, layer: _Layer) -> float:
+        seen = self._range(layer)
+        return max(float(seen.high.max()), -float(seen.low.min()), 1e-6)
+
+    def _input(self, layer: _Layer, dtype: str, largest: int, narrow: bool) -> Node:
+        """The layer's input as its products read it. Layers that agree share one copy."""
+        x, key = layer.x, (layer.x, dtype, largest if dtype == "int16" else 0, narrow)
+        if key not in self._coded and dtype == "float32":
+            self._coded[key] = apply("Identity", x, narrow=True) if narrow else x
+        elif key not in self._coded:
+            scale, zero, low, high = _HEADROOM * self._extent(layer) / largest, 0, -largest, largest
+            if dtype == "uint8":
+                by = Quantization.uniform(self._range(layer))
+                scale, zero, low, high = float(by.scale[0]), int(by.offset[0]), 0, 255
+            fields = {"dtype": dtype, "scale": scale, "zero": zero, "narrow": narrow}
+            self._coded[key] = apply("Quantize", x, 1 / scale, zero, low, high, **fields)
+        return self._coded[key]

@@ -1,0 +1,47 @@
+"""A kernel's arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import halide as hl
+
+from polu_export.compiler.native.specs import Layout
+
+Expr = Any
+TYPES = {"float32": hl.Float(32), "int32": hl.Int(32), "int16": hl.Int(16), "uint8": hl.UInt(8)}
+
+
+class Buffer:
+    """Flat, so that the strides are constants and a border lies at negative places."""
+
+    def __init__(self, layout: Layout, index: int) -> None:
+        self.layout, self.flat = layout, hl.ImageParam(TYPES[layout.dtype], 1, f"buffer{index}")
+        self.flat.dim(0).set_min(0)
+
+    def place(self, y: Expr, x: Expr) -> Expr:
+        return y * self.layout.strides[1] + x * self.layout.strides[2]
+
+    def at(self, c: Expr, y: Expr, x: Expr) -> Expr:
+        """`c` may lie among the padding channels, and `y` and `x` in the border."""
+        channels = self.layout.shape[0]
+        if channels == 1 or not self.layout.is_wide:
+            c = hl.clamp(hl.i32(c), 0, channels - 1)
+        return self.flat[self.place(y, x) + c * self.layout.strides[0]]
+
+    def broadcast(self, c: Expr, y: Expr, x: Expr) -> Expr:
+        _, height, width = self.layout.shape
+        return self.at(c, y if height > 1 else 0, x if width > 1 else 0)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Lets the gate see into a fused PoLU with the very code that serves. See `runtime.c`."""
+
+    keep: Any
+    force: Any
+    span: Any
+    early: Any
+
+    @classmethod
+    def new(cls) -> "Probe":
+        return cls(*(hl.Param(hl.UInt(32), name) for name in ("keep", "force", "span", "early")))

@@ -1,0 +1,54 @@
+"""How much of a layer a CPU keeps in its registers."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from polu_export.compiler.native.specs import LANES, Shape, round_up
+
+
+@dataclass(frozen=True)
+class Cpu:
+    lanes: int  # floats in a vector
+    registers: int
+    sums_four_bytes: bool = False  # whether one instruction adds four byte products to a lane
+
+
+@dataclass(frozen=True)
+class Tile:
+    vectors: int
+    rows: int
+    columns: int
+
+
+def vector_count(cpu: Cpu, channels: int) -> int:
+    return round_up(channels, LANES) // cpu.lanes
+
+
+def choose_tile(cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1) -> Tile:
+    """The one that wastes least on edges and on loads. `spare` registers are left free."""
+    (_, height, width), count = shape, vector_count(cpu, shape[0])
+
+    def cost(tile: Tile) -> float:
+        pixels = tile.rows * tile.columns
+        repeats = -(-height // tile.rows) * -(-width // tile.columns) * count // tile.vectors
+        # Ten sums in flight hide the latency. Weights come from farther away than inputs.
+        busy = max(tile.vectors * pixels, tile.vectors + pixels, 10)
+        return repeats * (busy + 0.7 * tile.vectors + 0.25 * pixels + 0.05 * tile.rows)
+
+    tiles = (
+        Tile(vectors, rows, columns)
+        for vectors, rows, columns in product(range(1, 9), range(1, 5), range(1, 15))
+        if count // groups % vectors == 0 and rows <= height and columns <= width
+        if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare <= cpu.registers
+        if rows * columns <= 16
+    )
+    return min(tiles, key=cost)
+
+
+def map_tile(cpu: Cpu, shape: Shape, columns: int = 1) -> Tile:
+    """For work that shares nothing between channels: enough vectors to overlap their latencies."""
+    count = vector_count(cpu, shape[0])
+    vectors = max(n for n in range(1, 6 if cpu.registers > 16 else 4) if count % n == 0)
+    most = max(1, min(columns, shape[2], (cpu.registers * 5 // 8) // vectors))
+    fitting = range(-(-most // 2), most + 1)
+    return Tile(vectors, 1, min(fitting, key=lambda n: -(-shape[2] // n) * (n + 1)))

@@ -1,0 +1,89 @@
+"""A program as a shared library and its header."""
+
+import math
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from string import Template
+
+from polu_export.compiler.native.program import Program
+from polu_export.compiler.native.toolchain import VARIANTS, Toolchain, run_tool
+from polu_export.package.contract import Contract
+
+_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-s", "-Wl,-z,defs,-z,noexecstack")
+_EXPORTS = "{ global: polu_*; local: *; };"
+
+
+def source(name: str) -> str:
+    return files(__package__).joinpath("c", name).read_text("utf-8")
+
+
+def header(contract: Contract) -> str:
+    """It holds none of the user's text."""
+    return Template(source("model.h")).substitute(
+        input=contract.describe() if not contract.dynamic_size else _fixed(contract),
+        output=contract.describe_output(),
+        input_type="unsigned char" if contract.dtype == "uint8" else "float",
+        input_shape=", ".join(map(str, contract.file_shape)),
+        input_size=math.prod(contract.shape),
+        output_size=math.prod(contract.output_shape),
+    )
+
+
+def _fixed(contract: Contract) -> str:
+    return contract.describe().replace("height, width", ", ".join(map(str, contract.shape[1:])))
+
+
+def link(
+    program: Program, contract: Contract, description: bytes, name: str, tools: Toolchain,
+    only: str | None = None,
+) -> bytes:  # fmt: skip
+    """With `only`, the library has that one variant of each kernel, which is quicker to make."""
+    variants = [only or variant for variant in VARIANTS[tools.target]]
+    names = tools.compile([step.kernel for step in program.steps], variants)
+    objects = sorted({f"{function}.o" for row in names for function in row})
+    contents = {
+        "model.h": header(contract),
+        "program.h": _tables(program, names, contract),
+        "exports": _EXPORTS,
+        **{file: source(file) for file in ("runtime.c", "team.h")},
+    }
+    for file, text in contents.items():
+        (tools.folder / file).write_text(text, "utf-8")
+    (tools.folder / "weights.bin").write_bytes(program.weights)
+    (tools.folder / "description.bin").write_bytes(description + b"\0")
+    linking = ["-Wl,--version-script=exports", f"-Wl,-soname,{name}", "-o", "library.so"]
+    run_tool([*tools.cc, *_FLAGS, *linking, "runtime.c", *objects], tools.folder)
+    return (tools.folder / "library.so").read_bytes()
+
+
+def _braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract) -> str:
+    steps = [
+        _braced([_braced(f"{n}_argv" for n in row), len(step.buffers), f"places{index}"])
+        for index, (row, step) in enumerate(zip(names, program.steps, strict=True))
+    ]
+    # Each byte of a class name is spelled as a number, so none can be read as code.
+    classes = [
+        '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
+        for name in contract.classes or ()
+    ]
+    in_integers = any(layout.dtype == "int16" or layout.dtype == "uint8" and step.group.core
+                      for step in program.steps for layout in step.kernel.inputs[:1])  # fmt: skip
+    return "\n".join(
+        [
+            *(f"int {n}_argv(void **);" for n in sorted({n for row in names for n in row})),
+            *(
+                f"static const struct place places{index}[] = {_braced(map(_braced, step.buffers))};"
+                for index, step in enumerate(program.steps)
+            ),
+            f"static const struct step steps[] = {_braced(steps)};",
+            f"static const struct fill fills[] = {_braced(map(_braced, [(0, 0, 0), *program.workspace.fills]))};",
+            f"static const char *const classes[] = {_braced([*classes, 0])};",
+            f"#define WORKSPACE_SIZE {program.workspace.size}",
+            f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
+            f"#define NEEDS_VNNI {int(in_integers)}\n",
+        ]
+    )

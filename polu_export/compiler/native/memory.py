@@ -1,0 +1,111 @@
+"""Where each step's result lies in the workspace, and how.
+
+Channels are last. A tensor that a window slides over has a border, so that no kernel tests for
+edges. Only tensors of the same form take turns in such a place, so borders are filled only once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from polu_export.compiler.native.fusion import Group
+from polu_export.compiler.native.nodes import Node
+from polu_export.compiler.native.specs import (
+    LANES,
+    Depthwise,
+    Layout,
+    Product,
+    Spectrum,
+    Winograd,
+    round_up,
+)
+from polu_export.util.arrays import Array
+
+LINE = 64  # bytes in a cache line
+_ALIASING = 1024  # Strides that are multiples of this crowd a few sets of the cache.
+
+
+@dataclass(frozen=True)
+class Placed:
+    layout: Layout
+    offset: int  # of the first element, in bytes
+
+
+@dataclass
+class Workspace:
+    size: int
+    tensors: dict[Node, Placed] = field(default_factory=dict)
+    fills: list[tuple[int, int, int]] = field(default_factory=list)  # offset, size, byte
+
+
+def margin(groups: Sequence[Group]) -> int:
+    """How far a vector that is partly masked may reach past a buffer, in bytes."""
+    return LINE + 4 * max(round_up(group.result.shape[0], LANES) for group in groups)
+
+
+def allocate(groups: Sequence[Group]) -> Workspace:
+    """The last group writes to the caller's memory."""
+    borders, space = _borders(groups), Workspace(edge := margin(groups))
+    last_read = {x: i for i, g in enumerate(groups) for node in g.members for x in node.inputs}
+    reserved: dict[tuple[Layout, int, int], list[tuple[int, Node]]] = {}
+    shared: list[tuple[int, int, Node]] = []  # start, end, tensor
+    plain: list[tuple[Node, Layout, int]] = []
+    for i, node in enumerate(group.result for group in groups[:-1]):
+        border = borders.get(node, np.zeros((2, 2), int))
+        layout, inner, size = _arrange(node, border)
+        if not border.any():
+            shared = sorted((p for p in shared if last_read[p[2]] >= i), key=lambda p: p[0])
+            ends, starts = [0, *(p[1] for p in shared)], [*(p[0] for p in shared), np.inf]
+            start = next(a for a, b in zip(ends, starts, strict=True) if b - a >= size)
+            shared.append((start, start + size, node))
+            plain.append((node, layout, start))
+            continue
+        places = reserved.setdefault((layout, inner + size * size, node.zero), [])
+        free = next((place for place in places if last_read[place[1]] < i), None)
+        if free:
+            places.remove(free)
+        else:
+            space.fills.append((space.size, size, node.zero))
+            space.size += size
+        places.append((free[0] if free else space.size - size, node))
+        space.tensors[node] = Placed(layout, places[-1][0] + inner)
+    space.tensors |= {node: Placed(layout, space.size + start) for node, layout, start in plain}
+    ends = [start + _arrange(node, np.zeros((2, 2), int))[2] for node, _, start in plain]
+    space.size += max(ends, default=0) + edge
+    return space
+
+
+def _borders(groups: Sequence[Group]) -> dict[Node, Array]:
+    """[before and after, height and width] for each tensor that needs one."""
+    borders: dict[Node, Array] = {}
+
+    def widen(node: Node, before: Sequence[int], after: Sequence[int] | Array) -> None:
+        borders[node] = np.maximum(borders.get(node, 0), [before, after]).clip(0)
+
+    for group in groups:
+        node = group.core
+        match node and node.core:
+            case Product(window) | Depthwise(window, "weigh" | "add") if node:
+                widen(node.inputs[0], window.before, window.after)
+            case Spectrum(tiling) if node:
+                reach = np.multiply(tiling.tiles, tiling.step) + tiling.taps - 1 - tiling.before
+                widen(node.inputs[0], tiling.before, reach - node.inputs[0].shape[1:])
+            case Winograd(tiling):  # The last tiles overhang, and write the border's own value.
+                reach = np.multiply(tiling.tiles, tiling.step)
+                widen(group.result, (0, 0), reach - group.result.shape[1:])
+    return borders
+
+
+def _arrange(node: Node, border: Array) -> tuple[Layout, int, int]:
+    """The layout, the bytes before its first element, and all its bytes."""
+    (channels, height, width), item = node.shape, np.dtype(node.dtype).itemsize
+    (top, left), (bottom, right) = border.tolist()
+
+    def spread(stride: int) -> int:
+        return stride + LINE // item * (stride * item % _ALIASING == 0)
+
+    pixel = channels if node.narrow else spread(round_up(channels, LANES))
+    row = spread((left + width + right) * pixel)
+    size = round_up((top + height + bottom) * row * item, LINE)
+    return Layout(node.shape, (1, row, pixel), node.dtype), (top * row + left * pixel) * item, size

@@ -1,0 +1,43 @@
+"""Weights in the order in which kernels read them, and in 16 bits."""
+
+import math
+
+import numpy as np
+
+from polu_export.compiler.native.specs import LANES, round_up
+from polu_export.util.arrays import Array
+
+_LARGEST_SHORT, _LARGEST_SUM = 2**15 - 1, 2**31 - 1
+
+
+def pack(weights: Array, count: int) -> Array:
+    """[outputs, taps, depth] as [outputs / 16, taps, depth / count, 16, count], padded with 0."""
+    outputs, taps, depth = weights.shape
+    room = ((0, round_up(outputs, LANES) - outputs), (0, 0), (0, round_up(depth, count) - depth))
+    split = np.pad(weights, room).reshape(-1, LANES, taps, round_up(depth, count) // count, count)
+    return split.transpose(0, 2, 3, 1, 4)
+
+
+def merge_groups(kernel: Array, groups: int) -> tuple[Array, int]:
+    """Join groups, with zeros between them, until each has whole vectors of outputs."""
+    size, depth = len(kernel) // groups, kernel.shape[1]
+    fitting = (n for n in range(1, groups) if groups % n == 0 and n * size % LANES == 0)
+    joined = next(fitting, groups)
+    merged = np.zeros((len(kernel), joined * depth, *kernel.shape[2:]), kernel.dtype)
+    for group in range(groups):
+        rows, first = slice(group * size, (group + 1) * size), group % joined * depth
+        merged[rows, first : first + depth] = kernel[rows]
+    return merged, groups // joined
+
+
+def largest_code(terms: int) -> int:
+    """For inputs of a sum of 16-bit products: a share of 31 bits that leaves weights enough."""
+    return min(_LARGEST_SHORT, 2 ** math.floor(math.log2(4 * math.sqrt(_LARGEST_SUM / terms))))
+
+
+def round_to_shorts(weights: Array, largest_input: int) -> tuple[Array, Array]:
+    """Integers and their steps, such that no sum along the last axis can overflow 32 bits."""
+    sizes = np.abs(weights)
+    room = _LARGEST_SUM // largest_input - weights.shape[-1] / 2  # Rounding may add a half to each.
+    step = np.maximum(sizes.max(axis=-1) / _LARGEST_SHORT, sizes.sum(axis=-1) / room).clip(1e-30)
+    return np.rint(weights / step[..., None]).astype(np.int16), step
