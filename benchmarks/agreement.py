@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import click
-from polu_export.runtime.files import open_runner
-from polu_export.runtime.torch_files import torch_runner
 
-import polu_export
 from polu_export.data.open import open_dataset
+from polu_export.frontend.hints import Hints
+from polu_export.frontend.resolve import open_source
+from polu_export.frontend.running import source_engine
 from polu_export.package.read import open_package
-from polu_export.runtime.evaluate import top_classes
+from polu_export.runtime.engine import open_engine
+from polu_export.runtime.evaluate import run_dataset, top_classes
 from polu_export.util.markdown import table
 
 
@@ -20,10 +21,11 @@ from polu_export.util.markdown import table
 def main(checkpoint: Path, folder: Path, data: str) -> None:
     package, dataset = open_package(folder), open_dataset(data, "test")
     contract = package.manifest.contract
-    labels = dataset.labels_for(contract.classes, contract.class_count)
-    runners = {"torch": torch_runner(polu_export.load(checkpoint))}
-    runners |= {name: open_runner(package.path(name)) for name in package.manifest.models}
-    answers = {n: top_classes(run, dataset, contract, n)[:, 0] for n, run in runners.items()}
+    labels, answers = contract.labels_of(dataset), {}
+    engines = {"torch": source_engine(open_source(checkpoint, Hints()))}
+    engines |= {a.name: open_engine(a, package.read(a.name)) for a in package.manifest.artifacts}
+    for name, engine in engines.items():
+        answers[name] = top_classes(run_dataset(engine, dataset, contract, name), contract, 1)[:, 0]
     rows = [
         [name, f"{(found == labels).mean():.2%}", f"{(found == answers['torch']).mean():.2%}"]
         for name, found in answers.items()

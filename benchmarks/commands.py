@@ -9,12 +9,12 @@ from pathlib import Path
 import click
 import numpy as np
 from PIL import Image
-from polu_export.runtime.bench import interleave
-from polu_export.runtime.session import bare_runner
 
 import polu_export
 from benchmarks.networks import random_nin
 from polu_export.data.synthetic import synthetic_inputs
+from polu_export.runtime.backends.onnx import Session
+from polu_export.runtime.timing import interleave
 from polu_export.util.markdown import table
 
 # The large network has ten times the multiplications, and ten times the classes.
@@ -83,7 +83,7 @@ def measure(job: str, folder: Path) -> tuple[float, float]:
 
 def predictor_overhead(package: Path) -> float:
     predictor = polu_export.Predictor(package, threads=1)
-    bare = bare_runner((package / predictor.file).read_bytes(), threads=1)
+    bare = Session((package / predictor.file).read_bytes(), threads=1)
     x = synthetic_inputs(predictor.contract.shape)[:1]
     times = interleave(
         {"ours": lambda: predictor.logits(x), "bare": lambda: bare(x)}, 2, rounds=200

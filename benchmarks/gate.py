@@ -8,16 +8,18 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from polu_export.parity.check import check_package
-from polu_export.util.quiet import quiet
 
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, seed_fault, wrong_int8_table
 from benchmarks.networks import random_nin
+from polu_cli.process import quiet
 from polu_export import MismatchError
 from polu_export.api.against import reference_from
-from polu_export.frontend.source import Hints
+from polu_export.api.check import check_package
+from polu_export.api.options import FileChoice
+from polu_export.frontend.hints import Hints
 from polu_export.package.read import open_package
+from polu_export.runtime.options import RunOptions
 from polu_export.util.markdown import table
 
 CASES = [(name, fault) for fault in FLOAT_FAULTS for name in ("model.onnx", "model.fast.onnx")]
@@ -42,7 +44,9 @@ def faults(checkpoint: Path, package: Path, seeds: int) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 copy = shutil.copytree(package, Path(scratch, "package"))
                 layer = seed_fault(copy, name, fault, seed)
-                result = check_package(copy, against=lambda _: reference, files=[name]).files[0]
+                result = check_package(
+                    open_package(copy), reference, choice=FileChoice((name,))
+                ).files[0]
             found = result.first_fault
             counts.setdefault(fault.__name__.replace("_", " "), Counter()).update(
                 seeded=1,
@@ -60,7 +64,8 @@ def faults(checkpoint: Path, package: Path, seeds: int) -> None:
 @main.command()
 @click.option("--exports", default=200, show_default=True)
 @click.option("--first", default=0, help="The first seed, to share the work between processes.")
-def alarms(exports: int, first: int) -> None:
+@click.option("--native", is_flag=True, help="Include the native library.")
+def alarms(exports: int, first: int, native: bool) -> None:
     """Export random networks, and check each again on other threads at another level."""
     false_alarms, closest = 0, Counter[str]()
     for seed in range(first, first + exports):
@@ -85,21 +90,26 @@ def alarms(exports: int, first: int) -> None:
                 model = torch.jit.trace(model, example, check_trace=False)
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                reports = [polu_export.export(model, example, Path(scratch, "p")).parity]
+                reports = [
+                    polu_export.export(model, example, Path(scratch, "p"), native=native).parity
+                ]
             except MismatchError as error:
                 false_alarms += 1
                 print(f"seed {seed}, exponents {spread}: {error}", flush=True)
                 continue
             level = ("none", "basic", "extended", "all")[seed % 4]
-            reports.append(check_package(Path(scratch, "p"), threads=1 + seed % 3, level=level))
+            package, run = open_package(Path(scratch, "p")), RunOptions(1 + seed % 3)
+            reports.append(
+                check_package(package, choice=FileChoice(native=native), run=run, level=level)
+            )
         if not reports[1].passed:
             false_alarms += 1
             print(f"seed {seed}, exponents {spread}: {reports[1].problems}", flush=True)
         for file in (file for report in reports for file in report.files):
             logits = file.logits[0]
             closest |= Counter(
-                median=logits.bulk / logits.limits.bulk,
-                largest=logits.tail / logits.limits.tail,
+                median=logits.median / logits.limits.median,
+                largest=logits.largest / logits.limits.largest,
                 layer=max(layer.error / layer.limit for layer in file.layers),
             )
     print(f"{false_alarms} false alarms in {exports} exports. Highest shares of a limit:")

@@ -8,23 +8,22 @@ from pathlib import Path
 
 import click
 import numpy as np
-import onnx
 import torch
-from polu_export.compiler.int8.search import prepare
-from polu_export.runtime.bench import interleave
-from polu_export.util.quiet import quiet
-from torch import nn
 
 import polu_export
-from benchmarks.networks import by_hand, random_nin, replace_polus, resnet18
-from benchmarks.rivals import Entry, Rivals, on_onnxruntime, plain_export
-from polu_export.compiler.fast import make_fast
+from benchmarks.networks import by_hand, mobilenet_v2, random_nin, replace_polus, resnet18
+from benchmarks.rivals import Entry, Rivals, on_onnxruntime
+from polu_cli.process import quiet
+from polu_export.compiler.int8.build import prepare
 from polu_export.compiler.int8.rebuild import build_int8
+from polu_export.compiler.job import Job
+from polu_export.compiler.native.build import open_builder
 from polu_export.data.synthetic import synthetic_inputs
-from polu_export.frontend.canonical import canonicalize
 from polu_export.frontend.source import Source
 from polu_export.frontend.trace import trace
-from polu_export.graph.tools import serialize
+from polu_export.package.artifacts import find
+from polu_export.runtime.backends.native import Library
+from polu_export.runtime.timing import interleave
 from polu_export.util.markdown import table
 
 NETWORKS = {
@@ -36,6 +35,7 @@ NETWORKS = {
     "shared": (lambda: random_nin(exponents="shared"), 32),
     "40x40": (lambda: random_nin(width=0.75), 40),
     "resnet18": (resnet18, 224),
+    "mobilenet-v2": (mobilenet_v2, 224),
 }
 SETTINGS = {
     "1 thread, batch 1": (1, 1),
@@ -43,29 +43,31 @@ SETTINGS = {
     "2 threads, batch 64": (2, 64),
 }
 FAST, INT8 = "model.fast.onnx", "model.int8.onnx"
-# The floors: the same network with an activation that costs nothing.
-RELU, RELU_INT8 = "ReLU in float32", "ReLU in int8"
+NATIVE, NATIVE_INT = "model.native.so", "model.native-int.so"
+# The peers that each of our files is held against.
+_ANY = ("float32", "bf16", "int8")
+AGAINST = {NATIVE: ("float32",), NATIVE_INT: _ANY, FAST: ("float32",), INT8: _ANY}
 
 
 class Field:
-    """Everything that runs one network."""
+    """Everything that runs one network. Integer files have as many 8-bit layers as they can."""
 
     def __init__(self, name: str, scratch: Path) -> None:
         build, side = NETWORKS[name]
         network, self.inputs = build(), synthetic_inputs((3, side, side))
         traced = trace(Source(network, (3, side, side)))
-        model, self.reference = traced.canonical.model, traced.reference.run
-        relu = replace_polus(copy.deepcopy(network), lambda _: nn.ReLU())
-        self.files = {
-            FAST: serialize(make_fast(model)),
-            INT8: serialize(build_int8(*prepare(model, self.inputs[:, None]))),
-            RELU: plain_export(relu, self.inputs),
-        }
-        floor = canonicalize(onnx.load_from_string(self.files[RELU])).model
-        self.files[RELU_INT8] = serialize(build_int8(*prepare(floor, self.inputs[:, None])))
+        job, self.reference = Job(traced.canonical.model, traced.contract), traced.reference.run
+        int8 = job.finish(build_int8(*prepare(job.model, self.inputs[:, None])))
+        self.files = {FAST: job.fast, INT8: int8}
+        with open_builder(job, find(NATIVE)) as builder:
+            self.libraries = {NATIVE: builder.library()}
+            builder.calibrate([self.inputs])
+            self.libraries[NATIVE_INT] = builder.library()
         self.rivals = Rivals(replace_polus(copy.deepcopy(network), by_hand), self.inputs, scratch)
 
     def entries(self, threads: int, batch: int) -> Iterator[Entry]:
+        for name, content in self.libraries.items():
+            yield name, "ours", partial(Library, content, threads)
         for name in self.files:
             yield from on_onnxruntime(name, "ours", partial(self.files.get, name), threads, batch)
         yield from self.rivals.entries(threads, batch)
@@ -80,7 +82,9 @@ class Field:
         for name, precision, build in self.entries(threads, batch):
             if not any(word in name for word in skip):
                 jobs[name], precisions[name] = partial(build(), x), precision
-                if name == FAST or precision == "float32":  # Only the right answer counts.
+                if (
+                    name in (FAST, NATIVE) or precision == "float32"
+                ):  # Only the right answer counts.
                     np.testing.assert_allclose(
                         jobs[name]()[:1], expected, atol=0.02 * np.abs(expected).max()
                     )
@@ -97,17 +101,11 @@ def ratios(results: dict[str, tuple[str, float]]) -> list[str]:
             (ms, n) for n, (p, ms) in results.items() if n.startswith(start) and p in precisions
         )
 
-    fast, int8, relu = (best(start=name)[0] for name in (FAST, INT8, RELU))
-    float_peer, any_peer = (
-        best(precisions=("float32",)),
-        best(precisions=("float32", "bf16", "int8")),
-    )
+    ours = {name: best(start=name)[0] for name in AGAINST}
+    peers = {kinds: best(precisions=kinds) for kinds in AGAINST.values()}
     return [
-        f"{fast:.2f}",
-        f"{float_peer[0] / fast:.2f}x ({float_peer[1]})",
-        f"{int8:.2f}",
-        f"{any_peer[0] / int8:.2f}x ({any_peer[1]})",
-        f"{relu / int8:.2f}x",
+        *(f"{ms:.2f} ms, {peers[AGAINST[name]][0] / ms:.1f}x" for name, ms in ours.items()),
+        *(f"{ms:.2f} ms, {name}" for ms, name in peers.values()),
     ]
 
 
@@ -127,14 +125,7 @@ def main(networks: tuple[str, ...], skip: tuple[str, ...], rounds: int) -> None:
             [e, *(f"{c[e][1]:.2f}" if e in c else "" for c in columns.values())] for e in entries
         ]
         print(f"\n{table([f'{name}, ms per image', *SETTINGS], rows)}\n")
-        header = [
-            name,
-            "float ms",
-            "against float32 peer",
-            "int8 ms",
-            "against any peer",
-            "against ReLU",
-        ]
+        header = [name, *AGAINST, "fastest float32 peer", "fastest peer"]
         print(
             table(header, [[label, *ratios(column)] for label, column in columns.items()]),
             flush=True,

@@ -73,7 +73,9 @@ class _Residual(nn.Module):
         return self.act(self.second(self.first(x)) + self.shortcut(x))
 
 
-def _normed(inputs: int, outputs: int, kernel: int, stride: int, groups: int = 1) -> list[nn.Module]:
+def _normed(
+    inputs: int, outputs: int, kernel: int, stride: int, groups: int = 1
+) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
     return [conv, nn.BatchNorm2d(outputs)]
@@ -108,7 +110,9 @@ class _Inverted(nn.Module):
 def mobilenet_v2(classes: int = 1000) -> nn.Module:
     torch.manual_seed(0)
     layers, inputs = [*_normed(3, 32, 3, 2), PoLU(32)], 32
-    stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1), strict=True)
+    stages = zip(
+        (16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1), strict=True
+    )
     for outputs, blocks, stride in stages:
         for i in range(blocks):
             layers.append(_Inverted(inputs, outputs, 1 if i else stride, 6 if outputs > 16 else 1))

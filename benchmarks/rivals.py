@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 # OpenVINO and NNCF send no usage reports when they see these.
@@ -17,9 +17,9 @@ import onnxslim
 import openvino as ov
 import torch
 from onnxruntime import quantization
-from polu_export.runtime.session import bare_runner
 from torch import nn
 
+from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import Engine
 from polu_export.util.arrays import Floats, Runner
 
@@ -30,7 +30,7 @@ Entry = tuple[str, str, Callable[[], Runner]]
 def plain_export(network: nn.Module, inputs: Floats) -> bytes:
     example, free = (torch.tensor(inputs[:2]),), ({0: torch.export.Dim.AUTO},)
     program = torch.onnx.export(
-        network, example, dynamic_shapes=free, input_names=["input"], verbose=False
+        network, example, dynamic_shapes=free, input_names=["input"], output_names=["logits"], verbose=False
     )
     return program.model_proto.SerializeToString()
 
@@ -38,9 +38,9 @@ def plain_export(network: nn.Module, inputs: Floats) -> bytes:
 def on_onnxruntime(
     name: str, precision: str, model: Callable[[], bytes], threads: int, batch: int
 ) -> Iterator[Entry]:
-    yield name, precision, lambda: bare_runner(model(), threads)
+    yield name, precision, lambda: Session(model(), threads)
     if batch > 1:
-        yield f"{name}, in chunks", precision, lambda: Engine(model(), threads)
+        yield f"{name}, in chunks", precision, lambda: Engine(partial(Session, model()), threads)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 from polu_export.package.read import open_package
-from polu_export.parity.golden import load_golden
+from polu_export.parity.golden import MAIN, load_record
 from polu_export.parity.logits import compare_logits
 from polu_export.util.markdown import table
 
@@ -94,11 +94,11 @@ def main(folder: Path) -> None:
         for runtime, command in commands:
             cells, version = [], ""
             for name in names:
-                golden = load_golden(package, name)
+                golden = load_record(package).goldens[package.artifact(name).key][MAIN]
                 inputs, expected = golden.inputs[:COUNT], golden.logits[:COUNT]
                 inputs.tofile(Path(scratch, "input.bin"))
                 done = subprocess.run(
-                    [*command, str(package.path(name)), ",".join(map(str, inputs.shape))],
+                    [*command, str(package.folder / name), ",".join(map(str, inputs.shape))],
                     cwd=scratch,
                     env=os.environ | {"CI": "true"},  # OpenVINO then sends no usage report.
                     capture_output=True,
@@ -112,8 +112,10 @@ def main(folder: Path) -> None:
                 actual = np.fromfile(Path(scratch, "logits.bin"), np.float32).reshape(
                     -1, expected.shape[1]
                 )
-                result = compare_logits("golden", actual, expected, golden.limits)
-                cells.append(f"{'**wrong**' if result.problem else 'passes'} ({result.bulk:.0e})")
+                result = compare_logits(
+                    "golden", actual, expected, golden.limits, package.manifest.contract
+                )
+                cells.append(f"{'**wrong**' if result.problem else 'passes'} ({result.median:.0e})")
             rows.append([f"{runtime} {version}", *cells])
     print(table(["runtime", *names], rows))
 

@@ -7,12 +7,12 @@ from functools import partial
 import click
 import numpy as np
 import torch
-from polu_export.runtime.bench import interleave
-from polu_export.training.recipe import make_settings
 
 from benchmarks.networks import by_hand, replace_polus
 from polu_export import NIN
+from polu_export.runtime.timing import interleave
 from polu_export.training.hardware import Hardware, claim_hardware
+from polu_export.training.settings import make_settings
 from polu_export.training.step import Stepper
 from polu_export.util.markdown import table
 
@@ -27,7 +27,7 @@ def steps(hardware: Hardware) -> dict[str, Callable[[], object]]:
     def ours(activation: str, compiled: bool) -> Callable[[], object]:
         settings = make_settings("paper", common | {"activation": activation})
         stepper = Stepper(NIN(settings.architecture), settings, hardware, compiled)
-        return lambda: stepper.step(pixels, labels, 0.01)
+        return lambda: stepper.step(pixels, labels, 0.9)
 
     peer = replace_polus(NIN(make_settings("paper", common).architecture), by_hand).to(
         hardware.device

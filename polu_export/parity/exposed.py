@@ -43,7 +43,11 @@ class ExposedGraph:
         self._forms: dict[Layer, list[str]] = {
             layer: forms
             for layer in self.layers
-            if (forms := [n for n in (layer.codes, layer.name, layer.name + NHWC) if n and n in values])
+            if (
+                forms := [
+                    n for n in (layer.codes, layer.name, layer.name + NHWC) if n and n in values
+                ]
+            )
         }
         self.held = [layer.name for layer in self._forms]
 

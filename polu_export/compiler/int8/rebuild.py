@@ -12,9 +12,9 @@ from polu_export.compiler.calibrate import Range
 from polu_export.compiler.fast import LOWERING
 from polu_export.compiler.int8.convolution import convolve
 from polu_export.compiler.int8.operators import activation_of
-from polu_export.compiler.quantization import Quantization
 from polu_export.compiler.int8.tables import look_up
 from polu_export.compiler.int8.values import Values
+from polu_export.compiler.quantization import Quantization
 from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_layers
 from polu_export.graph.rules import transformed
 from polu_export.graph.tools import item_shape, tidy

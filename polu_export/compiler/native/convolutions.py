@@ -142,5 +142,6 @@ class Convolver:
                 by = Quantization.uniform(self._range(layer))
                 scale, zero, low, high = float(by.scale[0]), int(by.offset[0]), 0, 255
             fields = {"dtype": dtype, "scale": scale, "zero": zero, "narrow": narrow}
-            self._coded[key] = apply("Quantize", x, 1 / scale, zero, low, high, **fields)
+            offset = zero + 0.5 * (dtype == "uint8")
+            self._coded[key] = apply("Quantize", x, 1 / scale, offset, low, high, **fields)
         return self._coded[key]

@@ -15,7 +15,11 @@ from polu_export.util.arrays import OUTPUT
 
 
 def describe(
-    program: Program, contract: Contract, layers: Sequence[Layer], ranks: dict[str, int], lossy: bool
+    program: Program,
+    contract: Contract,
+    layers: Sequence[Layer],
+    ranks: dict[str, int],
+    lossy: bool,
 ) -> bytes:
     """`ranks` gives the number of axes of each ONNX value."""
     names = {layer.name for layer in layers} - {OUTPUT}

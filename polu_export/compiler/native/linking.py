@@ -70,7 +70,7 @@ def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract
         '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
         for name in contract.classes or ()
     ]
-    in_integers = any(layout.dtype == "int16" or layout.dtype == "uint8" and step.group.core
+    in_integers = any(layout.dtype == "int16" or (layout.dtype == "uint8" and step.group.core)
                       for step in program.steps for layout in step.kernel.inputs[:1])  # fmt: skip
     return "\n".join(
         [

@@ -35,7 +35,9 @@ def fastest(
         for step in (2, 4):
             side = step + window.taps[0] - 1
             tiles = math.ceil(height / step) * math.ceil(width / step)
-            values = depth * side**2 * (side + 6) + outputs * side * (step * (side + step) + 2 * side)
+            values = depth * side**2 * (side + 6) + outputs * side * (
+                step * (side + step) + 2 * side
+            )
             cycles = products(side**2, max(tiles, _FEWEST_TILES)) + tiles * values / 16
             methods.append(Method(cycles, dtype, step))
     return min(methods, key=lambda method: method.cycles)

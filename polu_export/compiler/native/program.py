@@ -78,7 +78,11 @@ def _buffer(program: Program, node: Node) -> _Buffer:
     if node.kind in (nodes.INPUT, nodes.OUTPUT):
         is_bytes = node.dtype == "uint8"
         strides = (1, width * channels, channels) if is_bytes else (height * width, width, 1)
-        return Layout(node.shape, strides, node.dtype), "INPUT" if node.inputs == [] else "OUTPUT", 0
+        return (
+            Layout(node.shape, strides, node.dtype),
+            "INPUT" if node.inputs == [] else "OUTPUT",
+            0,
+        )
     if node.kind not in (nodes.CONSTANT, nodes.PACKED):
         placed = program.workspace.tensors[node]
         return placed.layout, "WORKSPACE", placed.offset

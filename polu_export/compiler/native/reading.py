@@ -174,7 +174,9 @@ class _Reader:
         if node.attributes.get_string("mode", "constant") != "constant" or pads.min() < 0:
             raise NotImplementedError("unless it adds a constant")
         fill = fixed(0 if value is None else value)
-        for axis, ends in zip(range(rank) if axes is None else axes, pads.reshape(2, -1).T, strict=True):
+        for axis, ends in zip(
+            range(rank) if axes is None else axes, pads.reshape(2, -1).T, strict=True
+        ):
             if ends.any():
                 along = _axis(int(axis), rank)
                 sizes = (int(ends[0]), x.shape[along], int(ends[1]))

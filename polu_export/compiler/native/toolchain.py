@@ -43,10 +43,16 @@ def find_compiler(target: str) -> list[str]:
     return command
 
 
-def run_tool(command: Sequence[str | Path], folder: Path | None = None, given: bytes = b"") -> bytes:
+def run_tool(
+    command: Sequence[str | Path], folder: Path | None = None, given: bytes = b""
+) -> bytes:
     done = subprocess.run(command, cwd=folder, input=given, capture_output=True)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()[-int(os.environ.get("TB", 3)):]
+        said = (
+            done.stderr.decode(errors="replace")
+            .strip()
+            .splitlines()[-int(os.environ.get("TB", 3)) :]
+        )
         raise PoluError(f"{Path(command[0]).name} failed ({done.returncode}): {' '.join(said)}")
     return done.stdout
 

@@ -118,7 +118,9 @@ class Library:
             raise PoluError(f"the native library takes {self._form[1]} {list(self._form[0])}")
         y = np.empty((len(x), *self.description.contract.output_shape), np.float32)
         if OUTPUT in outputs:
-            loaded.require(loaded.calls.polu_run(x.ctypes.data, y.ctypes.data, len(x), self._threads))
+            loaded.require(
+                loaded.calls.polu_run(x.ctypes.data, y.ctypes.data, len(x), self._threads)
+            )
         found: dict[str, Array] = {OUTPUT: y}
         if names := [name for name in outputs if name != OUTPUT]:
             rows = [self._trace(one, names, inputs.get(PROBE)) for one in x]
@@ -153,7 +155,10 @@ class Library:
 
     def profile(self, x: Array, repeats: int) -> Array:
         """The median seconds of each stage on one thread, for one input."""
-        (space, y), x = self._workspace(), np.ascontiguousarray(x, self._form[1]).reshape(self._form[0])
+        (space, y), x = (
+            self._workspace(),
+            np.ascontiguousarray(x, self._form[1]).reshape(self._form[0]),
+        )
         places, step = [a.ctypes.data for a in (x, y, space)], self._loaded.calls.polu_step
         moments = np.empty((repeats, len(self.description.stages) + 1))
         for row in moments:

@@ -16,8 +16,8 @@ from polu_export import MismatchError, PoLU, PoluError, Predictor
 from polu_export.compiler.budget import divide_data
 from polu_export.compiler.int8 import parameters
 from polu_export.compiler.int8.build import prepare
-from polu_export.compiler.quantization import Quantization, Range, round_kernel
 from polu_export.compiler.int8.rebuild import build_int8
+from polu_export.compiler.quantization import Quantization, Range, round_kernel
 from polu_export.data.open import open_dataset
 from tests.helpers import UNIT, canonical, normal, pixels_of, run, write_folder
 

@@ -1,10 +1,12 @@
 /* Runs the steps that program.h lists. It is compiled for the oldest CPU of its family. */
 #define _GNU_SOURCE
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "model.h"
 #include "team.h"
 
+enum { HUGE_PAGE = 2 << 20 };
 enum space { WEIGHTS, WORKSPACE, INPUT, OUTPUT };
 struct place { enum space space; size_t offset; };
 struct step { int (*variants[2])(void **); int count; const struct place *places; };
@@ -93,7 +95,10 @@ static char *take_workspace(void) {
     char *found;
     for (size_t i = 0; i < COUNT(idle_workspaces); i++)
         if (idle_workspaces[i] && (found = atomic_exchange(&idle_workspaces[i], NULL))) return found;
-    if ((found = aligned_alloc(64, WORKSPACE_SIZE))) {
+    size_t page = WORKSPACE_SIZE < HUGE_PAGE / 2 ? 4096 : HUGE_PAGE;
+    size_t size = (WORKSPACE_SIZE + page - 1) / page * page;
+    if ((found = aligned_alloc(page, size))) {
+        if (page == HUGE_PAGE) madvise(found, size, MADV_HUGEPAGE);
         memset(found, 0, WORKSPACE_SIZE);
         polu_prepare(found);
     }

@@ -28,7 +28,9 @@ _BEYOND_VNNI = re.compile(
 
 def compile_kernel(kernel: Kernel, name: str, variant: str, folder: Path, cc: list[str]) -> None:
     assembly = folder / f"{name}.s"
-    in_integers = isinstance(kernel.core, Product | Winograd) and kernel.inputs[0].dtype != "float32"
+    in_integers = (
+        isinstance(kernel.core, Product | Winograd) and kernel.inputs[0].dtype != "float32"
+    )
     if with_vnni := variant == "avx512" and in_integers:
         generate(kernel, name, *_VNNI, assembly)
     if not with_vnni or _BEYOND_VNNI.search(assembly.read_text()):

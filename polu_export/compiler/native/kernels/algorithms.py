@@ -189,7 +189,9 @@ def winograd(core: Winograd, buffers: Sequence[Buffer], block: Block) -> tuple[S
     summed = _multiply(block, buffers, lambda *_: start, (core.depth, 1, 1), side**2)
     terms, half, tiles = hl.Func("terms"), hl.Func("half"), hl.Func("tiles")
     value = hl.f32(summed.total[c, b, x, y, term])
-    terms[c, b, x, y, term] = value * buffers[2].at(block.channel, 0, term) if summed.pack > 1 else value
+    terms[c, b, x, y, term] = (
+        value * buffers[2].at(block.channel, 0, term) if summed.pack > 1 else value
+    )
     matrix = transforms(tiling.step, tiling.taps)[0]
     half[c, i, j, b, x, y] = _mix(matrix, j, lambda n: hl.Expr(terms[c, b, x, y, n * side + i]))
     tiles[c, i, j, b, x, y] = _mix(matrix, i, lambda n: hl.Expr(half[c, n, j, b, x, y]))

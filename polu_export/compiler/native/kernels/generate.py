@@ -34,7 +34,9 @@ def generate(kernel: Kernel, name: str, cpu: Cpu, target: str, path: Path) -> No
         case _:
             define = _map
     for axis, (variable, (size, stride)) in enumerate(define(out, kernel, (buffers, probe), cpu)):
-        out.bound(variable, 0, size).output_buffer().dim(axis).set_bounds(0, size).set_stride(stride)
+        out.bound(variable, 0, size).output_buffer().dim(axis).set_bounds(0, size).set_stride(
+            stride
+        )
     scalars = [probe.keep, probe.force, probe.span, probe.early]
     arguments = [*scalars, *(buffer.flat for buffer in buffers)]
     out.compile_to_assembly(str(path), arguments, name, hl.Target(f"{target}-{_FEATURES}"))
@@ -78,11 +80,11 @@ def _map(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Axes:
         core = algorithms.concat(kernel.core, arguments[0], channel)
     elif kernel.core:
         core = algorithms.gather(arguments[0], channel)
-    out[variables] = apply_tail(
+    out[variables], _ = apply_tail(
         kernel, core, lambda buffer: buffer.broadcast(channel, y, x), arguments, variables
     )
     if is_wide:
-        schedules.by_channels(out, _is_large(kernel, 0))
+        schedules.by_channels(out, block, _is_large(kernel, 0))
         return _blocks(kernel, block) + _pixels(kernel)
     schedules.by_pixels(out, shape, cpu.lanes, _is_large(kernel, 0))
     return [(c, (shape[0], kernel.output.strides[0])), *_pixels(kernel)]
@@ -104,9 +106,9 @@ def _reduction(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Ax
             summed = algorithms.across(core, buffers[0])
     raw, at = hl.Func("raw"), [c, b, x, y]
     raw[at] = summed.total[at]
-    out[at] = apply_tail(kernel, raw[at], lambda t: t.broadcast(block.channel, y, x), arguments, at)
+    out[at], halfway = apply_tail(kernel, raw[at], lambda t: t.broadcast(block.channel, y, x), arguments, at)
     parallel = _is_large(kernel, math.prod(summed.lengths) / summed.pack)
-    schedules.reduction(out, raw, summed, block, tile, order, parallel)
+    schedules.reduction(out, (summed, raw, halfway), block, tile, order, parallel)
     return _blocks(kernel, block) + _pixels(kernel)
 
 
@@ -127,7 +129,11 @@ def _spectrum(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Axe
 def _winograd(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Axes:
     core, (channels, height, width) = kernel.core, kernel.output.shape
     assert isinstance(core, specs.Winograd)
-    step, (down, across), (_, row, pixel) = core.tiling.step, core.tiling.tiles, kernel.output.strides
+    step, (down, across), (_, row, pixel) = (
+        core.tiling.step,
+        core.tiling.tiles,
+        kernel.output.strides,
+    )
     tile = choose_tile(cpu, (channels, down, across), _spare(kernel, cpu))
     stages = algorithms.winograd(core, arguments[0], block := Block(cpu, tile.vectors))
     top, left, inside = y * step + j, x * step + i, None
@@ -135,10 +141,13 @@ def _winograd(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Axe
         inside = (top < height) & (left < width)
         top, left = hl.min(top, height - 1), hl.min(left, width - 1)
     at, tiles = [c, b, i, j, x, y], stages[-1][c, i, j, b, x, y]
-    out[at] = apply_tail(
+    out[at], halfway = apply_tail(
         kernel, tiles, lambda t: t.broadcast(block.channel, top, left), arguments, at, inside
     )
-    chunk, order = schedules.chunk_of(core.tiling, tile), _order(kernel, core.depth * core.tiling.side**2)
-    schedules.winograd(out, stages, block, tile, chunk, order, _is_large(kernel, core.depth))
+    chunk, order = (
+        schedules.chunk_of(core.tiling, tile),
+        _order(kernel, core.depth * core.tiling.side**2),
+    )
+    schedules.winograd(out, (*stages, halfway), block, tile, chunk, order, _is_large(kernel, core.depth))
     within = [(i, (step, pixel)), (j, (step, row))]
     return [*_blocks(kernel, block), *within, (x, (across, step * pixel)), (y, (down, step * row))]

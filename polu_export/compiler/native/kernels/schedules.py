@@ -52,29 +52,37 @@ def _in_registers(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any)
         pairs.update().reorder(two, i, c).atomic(True).vectorize(two).vectorize(i).vectorize(c)
 
 
-def _store_tile(stage: Any, block: Block) -> None:
-    stage.store_in(_LOCAL).vectorize(c, block.cpu.lanes).unroll(c)
+def _by_vectors(stage: Any, block: Block) -> Any:
+    """LLVM loads a vector of any other size than a power of two element by element."""
+    return stage.vectorize(c, block.cpu.lanes).unroll(c).never_partition_all()
+
+
+def _pause(halfway: Any, out: Any, level: Any, block: Block) -> None:
+    """PoLU's chain of operations is too long for a CPU to overlap many. Two loops halve it."""
+    if halfway is not None:
+        _by_vectors(halfway.compute_at(out, level).store_in(_LOCAL), block)
 
 
 def reduction(
-    out: Any, raw: Any, summed: Sum, block: Block, tile: Tile, order: str, parallel: bool
+    out: Any, stages: tuple[Sum, Any, Any], block: Block, tile: Tile, order: str, parallel: bool
 ) -> None:
     """A tile is summed in registers, and then goes through the tail a pixel at a time.
 
     `order` names what is read once: `inputs`, `weights`, or for a pool `pixels`.
     """
-    out.tile(x, y, xo, yo, xi, yi, tile.columns, tile.rows, _SHIFT).vectorize(c)
+    summed, raw, halfway = stages
+    _by_vectors(out.tile(x, y, xo, yo, xi, yi, tile.columns, tile.rows, _SHIFT), block)
     outer = {"inputs": (xo, b, yo), "weights": (xo, yo, b), "pixels": (b, xo, yo)}[order]
     out.reorder(c, xi, yi, *outer)
     _share(out, *outer[1:], parallel)
     raw.compute_at(out, outer[0]).bound_extent(x, tile.columns).bound_extent(y, tile.rows)
-    _store_tile(raw, block)
-    raw.unroll(x).unroll(y)
+    _by_vectors(raw.store_in(_LOCAL), block).unroll(x).unroll(y)
+    _pause(halfway, out, outer[0], block)
     _in_registers(summed, block, tile, raw, hl.Var.outermost())
 
 
-def by_channels(out: Any, parallel: bool) -> None:
-    out.reorder(c, b, x, y).vectorize(c).never_partition_all()
+def by_channels(out: Any, block: Block, parallel: bool) -> None:
+    _by_vectors(out.reorder(c, b, x, y), block)
     if parallel:
         out.parallel(y)
 
@@ -113,16 +121,16 @@ def chunk_of(tiling: Tiling, tile: Tile) -> Pair:
 
 def winograd(
     out: Any,
-    stages: tuple[Sum, Any, Any, Any],
+    stages: tuple[Sum, Any, Any, Any, Any],
     block: Block,
     tile: Tile,
     chunk: Pair,
     order: str,
     parallel: bool,
 ) -> None:
-    summed, terms, half, tiles = stages
+    summed, terms, half, tiles, halfway = stages
     place = hl.Var("place")
-    out.tile(x, y, xo, yo, xi, yi, chunk[1], chunk[0], _SHIFT).vectorize(c)
+    _by_vectors(out.tile(x, y, xo, yo, xi, yi, chunk[1], chunk[0], _SHIFT), block)
     out.reorder(c, i, j, xi, yi, xo, yo, b).fuse(xo, yo, place)
     outer = (place, b) if order == "weights" else (b, place)
     out.reorder(*outer)
@@ -130,9 +138,10 @@ def winograd(
     terms.compute_at(out, task).bound_extent(x, chunk[1]).bound_extent(y, chunk[0])
     terms.reorder_storage(c, term, x, y, b)
     terms.tile(x, y, xo, yo, xi, yi, tile.columns, tile.rows, _SHIFT)
-    _store_tile(terms, block)
+    _by_vectors(terms.store_in(_LOCAL), block)
     terms.reorder(c, xi, yi, xo, yo, term, b).unroll(xi).unroll(yi).never_partition_all()
     _in_registers(summed, block, tile, terms, xo)
     tiles.compute_at(out, xi).store_in(_LOCAL).split(c, vector, lane, block.cpu.lanes)
+    _pause(halfway, out, xi, block)
     tiles.reorder(lane, i, j, vector).vectorize(lane).unroll(i)
     half.compute_at(tiles, vector).store_in(_LOCAL).reorder(c, j, i).vectorize(c).unroll(j)

@@ -39,7 +39,8 @@ def choose_tile(cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1) -> Tile
         Tile(vectors, rows, columns)
         for vectors, rows, columns in product(range(1, 9), range(1, 5), range(1, 15))
         if count // groups % vectors == 0 and rows <= height and columns <= width
-        if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare <= cpu.registers
+        if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare
+        <= cpu.registers
         if rows * columns <= 16
     )
     return min(tiles, key=cost)
