@@ -8,7 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from polu_export.compiler.fast import make_fast
+from polu_export.compiler.job import Job
+from polu_export.compiler.native.build import open_builder
 from polu_export.graph.tools import constant, item_shape
+from polu_export.package.artifacts import find
+from polu_export.package.read import open_package
+from polu_export.parity.golden import MAIN, load_record
 from polu_export.util.files import checksum
 
 Fault = Callable[[ir.Graph, np.random.Generator], str]
@@ -129,10 +134,18 @@ FLOAT_FAULTS: list[Fault] = [
 
 def seed_fault(package: Path, name: str, fault: Fault, seed: int) -> str:
     """Break one file and give it a true checksum, as a faulty converter would have."""
-    model = ir.load(package / ("model.onnx" if name == "model.fast.onnx" else name))
+    artifact = find(name)
+    model = ir.load(package / (name if artifact.key in ("onnx", "int8") else "model.onnx"))
     layer = fault(model.graph, np.random.default_rng(seed))
     ir.passes.common.NameFixPass()(model)
-    ir.save(make_fast(model) if name == "model.fast.onnx" else model, package / name)
+    if artifact.is_code:
+        opened = open_package(package)
+        with open_builder(Job(model, opened.manifest.contract), artifact) as builder:
+            if artifact.lossy:
+                builder.calibrate([load_record(opened).goldens[artifact.key][MAIN].inputs])
+            (package / name).write_bytes(builder.library())
+    else:
+        ir.save(make_fast(model) if artifact.key == "fast" else model, package / name)
     reseal(package, name)
     return layer
 

@@ -22,7 +22,8 @@ from polu_export.package.read import open_package
 from polu_export.runtime.options import RunOptions
 from polu_export.util.markdown import table
 
-CASES = [(name, fault) for fault in FLOAT_FAULTS for name in ("model.onnx", "model.fast.onnx")]
+FLOAT_FILES = ("model.onnx", "model.fast.onnx", "model.native.so")
+CASES = [(name, fault) for fault in FLOAT_FAULTS for name in FLOAT_FILES]
 CASES.append(("model.int8.onnx", wrong_int8_table))
 
 
@@ -36,7 +37,7 @@ def main() -> None:
 @click.argument("package", type=Path)
 @click.option("--seeds", default=3, show_default=True)
 def faults(checkpoint: Path, package: Path, seeds: int) -> None:
-    """Seed each fault into copies of PACKAGE, which was exported from CHECKPOINT with --int8."""
+    """Seed each fault into copies of PACKAGE, which was exported from CHECKPOINT with all files."""
     reference = reference_from(checkpoint, Hints(), open_package(package))
     counts: dict[str, Counter[str]] = {}
     for name, fault in CASES:

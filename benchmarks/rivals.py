@@ -30,7 +30,12 @@ Entry = tuple[str, str, Callable[[], Runner]]
 def plain_export(network: nn.Module, inputs: Floats) -> bytes:
     example, free = (torch.tensor(inputs[:2]),), ({0: torch.export.Dim.AUTO},)
     program = torch.onnx.export(
-        network, example, dynamic_shapes=free, input_names=["input"], output_names=["logits"], verbose=False
+        network,
+        example,
+        dynamic_shapes=free,
+        input_names=["input"],
+        output_names=["logits"],
+        verbose=False,
     )
     return program.model_proto.SerializeToString()
 

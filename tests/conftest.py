@@ -39,6 +39,13 @@ def package(checkpoint, data, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def native_package(checkpoint, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native") / "package"
+    polu_export.export(checkpoint, out_dir=folder, native=True, int8=True, data=data, max_drop=100)
+    return folder
+
+
 @pytest.fixture
 def package_copy(package, tmp_path):
     return shutil.copytree(package, tmp_path / "package")

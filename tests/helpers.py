@@ -1,16 +1,23 @@
 """Small graphs and data sets that the tests make."""
 
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
+import pytest
 from PIL import Image
 
+from polu_export.compiler.job import Job
+from polu_export.compiler.native.build import open_builder
 from polu_export.data.transform import Transform
 from polu_export.frontend.canonical import canonicalize
 from polu_export.graph.tools import serialize
+from polu_export.package.artifacts import find
+from polu_export.package.contract import Contract
 from polu_export.runtime.backends.onnx import Session
 from polu_ops import function
 
@@ -40,6 +47,24 @@ def canonical(body, shape, **weights):
 
 def run(model, x, level="all"):
     return Session(serialize(model), level=level)(np.asarray(x, np.float32))
+
+
+def native_library(model, calibration=None):
+    """In integers, if there are batches to calibrate on."""
+    model.graph.inputs[0].name = "input"
+    shape = tuple(model.graph.inputs[0].shape[1:])
+    output = run(model, np.ones((1, *shape))).shape[1:]
+    contract = Contract(shape=shape, unit_range=False, output_shape=output, task="features")
+    with open_builder(Job(model, contract), find("native")) as builder:
+        if calibration:
+            builder.calibrate(calibration)
+        return builder.library()
+
+
+def needs(program):
+    if not shutil.which(program) and not os.environ.get("POLU_EXPORT_ALL_TESTS"):
+        pytest.skip(f"{program} is not installed")
+    return program
 
 
 def op_types(model):

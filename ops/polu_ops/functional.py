@@ -112,7 +112,9 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, exponent, log_gain = ctx.saved_tensors
-        parts, by_exponent, by_gain = [], 0, 0
+        parts = []
+        by_exponent: Any = 0
+        by_gain: Any = 0
         for part, given in _chunks(exponent, x, grad):
             negated, size, log_size, power = _power(part, exponent, log_gain)
             given = given.to(size.dtype)

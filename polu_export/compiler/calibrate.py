@@ -23,7 +23,8 @@ class Range:
 def calibrate(model: ir.Model, names: Iterable[str], batches: Iterable[Floats]) -> dict[str, Range]:
     """Keeps three numbers per channel, so memory does not grow with the images."""
     model, wanted = model.clone(), set(names)
-    model.graph.outputs[:] = [v for node in model.graph for v in node.outputs if v.name in wanted]
+    found = [v for node in model.graph for v in node.outputs if v.name in wanted]
+    model.graph.outputs[:] = found or list(model.graph.outputs)
     ranges: dict[str, Range] = {}
     with progress("Calibrating"), explained("cannot calibrate"):
         session = Session(serialize(model))

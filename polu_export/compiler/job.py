@@ -12,7 +12,7 @@ from polu_export.compiler.budget import Budget
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.options import CompileOptions
 from polu_export.graph.protos import FLOAT_INPUT
-from polu_export.graph.tools import TO_CHANNELS_FIRST, literal, serialize
+from polu_export.graph.tools import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, literal, serialize
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.package.results import LossyResult
@@ -61,8 +61,8 @@ def build_fast(job: Job, artifact: Artifact) -> Built:
 def _take_bytes(graph: ir.Graph) -> None:
     op: Any = TapeBuilder()
     floats = graph.inputs[0]
-    batch, channels, height, width = floats.shape or ()
-    pixels = ir.val(INPUT, ir.DataType.UINT8, [batch, height, width, channels])
+    assert floats.shape
+    pixels = ir.val(INPUT, ir.DataType.UINT8, ir.Shape([floats.shape[i] for i in TO_CHANNELS_LAST]))
     moved = op.Cast(op.Transpose(pixels, perm=TO_CHANNELS_FIRST), to=ir.DataType.FLOAT)
     scaled = op.Div(moved, literal(op, 255, np.float32))
     for i, node in enumerate(op.nodes):

@@ -32,10 +32,12 @@ def read_folder(tree: Tree) -> Parts:
 def from_files(
     tree: Tree, names: Sequence[str], labels: Sequence[str] | None, notes: tuple[str, ...] = ()
 ) -> Dataset:
+    places, classes = number(labels) if labels else (None, ())
     return Dataset(
         np.arange(len(names)),
         lambda rows: ((tree.open(names[row]), f"{tree.root}/{names[row]}") for row in rows),
-        *(number(labels) if labels else (None, ())),
+        places,
+        classes,
         notes=notes,
     )
 

@@ -115,7 +115,7 @@ def _transform(content: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     except OSError:
         raise ValueError("its colour profile is damaged") from None
     space = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}.get(profile.profile.xcolor_space.strip())
-    if space != mode and (space, mode) != ("RGB", "L"):
+    if space is None or (space != mode and (space, mode) != ("RGB", "L")):
         return None
     # Without its one-pixel cache, a transform is safe to share between threads.
     transform = ImageCms.buildTransform(

@@ -35,7 +35,8 @@ def read_parquet(root: Path, names: list[str]) -> Parts:
 
 
 def _read_shards(shards: list[Path]) -> Dataset:
-    counts, values = [], []
+    counts: list[int] = []
+    values: list[object] = []
     with explained(f"cannot read {shards[0]}"):
         columns = column, label, names = _columns(pq.read_schema(shards[0]))
     for shard in shards:

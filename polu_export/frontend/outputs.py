@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -89,7 +90,7 @@ def _bounds(output: ir.Value) -> _Bounds:
     return of(output, 0)
 
 
-def _ends(op_type: str, parts: np.ndarray) -> Sequence[float] | np.ndarray:
+def _ends(op_type: str, parts: np.ndarray) -> Any:
     first, last = parts[0], parts[-1]
     match op_type:
         case "Sigmoid" | "Softmax" | "HardSigmoid":
@@ -101,8 +102,7 @@ def _ends(op_type: str, parts: np.ndarray) -> Sequence[float] | np.ndarray:
         case "Softplus":
             return 0, math.inf
         case "Exp" | "Log" | "Neg":
-            found: np.ndarray = {"Exp": np.exp, "Log": np.log, "Neg": np.negative}[op_type](first)
-            return found
+            return {"Exp": np.exp, "Log": np.log, "Neg": np.negative}[op_type](first)
         case "Add" | "Sum" | "Sub":
             return first - last[::-1] if op_type == "Sub" else parts.sum(axis=0)
         case "Mul":
@@ -112,7 +112,6 @@ def _ends(op_type: str, parts: np.ndarray) -> Sequence[float] | np.ndarray:
         case "Concat" | "Max" | "Min" | "Mean":
             return parts
         case "Clip" if np.isfinite(first).all():  # Clipped logits are still logits.
-            return np.clip(
-                first, *(parts[i, i - 1] if i < len(parts) else _ANY[i - 1] for i in (1, 2))
-            )
+            low, high = (parts[i, i - 1] if i < len(parts) else _ANY[i - 1] for i in (1, 2))
+            return np.clip(first, low, high)
     return first if op_type in _WITHIN else _ANY

@@ -126,7 +126,9 @@ def _layer_reference(module: fx.GraphModule, former_names: Mapping[str, str]) ->
         for node in (node for node in module.graph.nodes if node in needed):
             for source in node.all_input_nodes:
                 if source in fed and source not in interpreter.env:
-                    interpreter.env[source] = torch.from_numpy(np.require(fed[source], None, "CW"))
+                    interpreter.env[source] = torch.from_numpy(
+                        np.require(fed[source], None, ["C", "W"])
+                    )
             value = interpreter.run_node(node)
             if node not in fed:
                 interpreter.env[node] = value

@@ -74,7 +74,7 @@ def contract_of(source: Source, run: Engine, graph: Callable[[], ir.Graph]) -> C
         task=task,
         values=values,
         classes=names,
-        class_ids=source.classes and source.classes.ids,
+        class_ids=source.classes.ids if source.classes else None,
     )
 
 

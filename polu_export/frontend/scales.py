@@ -19,10 +19,10 @@ _COMMUTING = {
 def fold_scales(model: ir.Model) -> None:
     for polu in [node for node in model.graph if node.op_type == OP_TYPE]:
         before = polu.inputs[0] and polu.inputs[0].producer()
-        after, *others = polu.outputs[0].consumers() or [None]
-        if before and after and not others and (up := _factor(before)) and (down := _factor(after)):
+        after = polu.outputs[0].consumers()
+        if before and len(after) == 1 and (up := _factor(before)) and (down := _factor(after[0])):
             _fold_back(before, up)
-            _fold_on(after, down)
+            _fold_on(after[0], down)
 
 
 def _factor(node: ir.Node) -> float | None:

@@ -39,7 +39,7 @@ class Step(ir.passes.InPlacePass):
 
 def rewrites(*rules: type[Rule]) -> Step:
     """One pass that applies all of `rules`."""
-    apply = RewritePass([rule.rule() for rule in rules])
+    apply = RewritePass([rule.rule() for rule in rules])  # type: ignore[no-untyped-call]
     return Step(lambda model: apply(model).modified and tidy(model))
 
 

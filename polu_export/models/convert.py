@@ -51,7 +51,8 @@ def convert(
     options = ({"scale": START_SCALE, "max_slope": 1.0} if keep_answers else {}) | options
 
     def make(kind: str, channels: int, axis: int) -> nn.Module:
-        layer: nn.Module = PoLU(channels, **({"axis": axis} | options))
+        settings: dict[str, Any] = {"axis": axis} | options
+        layer: nn.Module = PoLU(channels, **settings)
         if kind == "ReLU6" and keep_answers:
             layer = nn.Sequential(layer, nn.Hardtanh(-6, 6))
         return layer.to(device).train(modes[model])

@@ -1,5 +1,6 @@
 """The contract: how a picture becomes the input, and what the output means."""
 
+import math
 from typing import Annotated, Literal
 
 import msgspec
@@ -119,7 +120,9 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
             found /= found.sum(axis=1, keepdims=True)
         elif self.values == "logits":
             found = np.exp(-np.logaddexp(0, -found))
-        return np.hstack([1 - found, found]) if self.task == "binary" else found
+        if self.task == "binary":
+            found = np.hstack([1 - found, found])
+        return found
 
     def require_finite(self, outputs: Floats, of: str = "some images") -> None:
         # The logarithm of a probability of zero is an answer.
@@ -129,7 +132,6 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
 
     def same_answers(self, one: Floats, other: Floats) -> Array:
         """For each input: whether the class, or the set of labels, or the features agree."""
-        same: Array
         if self.task == "features":
             a, b = (values.reshape(len(values), -1).astype(np.float64) for values in (one, other))
             lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
@@ -138,7 +140,7 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
             same = ((one > self._half) == (other > self._half)).all(axis=1)
         else:
             same = self.scores(one).argmax(axis=1) == self.scores(other).argmax(axis=1)
-        return same
+        return np.asarray(same)
 
     def labels_of(self, dataset: Dataset) -> Rows:
         self.require_classes()
@@ -147,7 +149,7 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def _half(self) -> float:
         """The output that stands for an even chance."""
-        return {"logits": 0.0, "probabilities": 0.5, "log-probabilities": -np.log(2)}[self.values]
+        return {"logits": 0.0, "probabilities": 0.5, "log-probabilities": -math.log(2)}[self.values]
 
     def describe(self) -> str:
         sizes = list(map(str, self.shape))

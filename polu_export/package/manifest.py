@@ -7,6 +7,7 @@ import msgspec
 from polu_export.package.artifacts import ARTIFACTS, Artifact, find
 from polu_export.package.contract import Contract
 from polu_export.package.results import LossyResult, Report
+from polu_ops import Variant
 
 FORMAT = "polu-export package"
 VERSION = 2
@@ -26,7 +27,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     repository: str | None = None  # on the Hugging Face hub
     revision: str | None = None
     weights: str | None = None
-    variant: str | None = None
+    variant: Variant | None = None
     output_key: str | None = None
     overridden: tuple[str, ...] = ()  # where flags replaced what the source says of itself
 

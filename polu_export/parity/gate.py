@@ -71,7 +71,8 @@ class Gate:
         recorded: FileResult | None = None,
     ) -> FileResult:
         """`recorded` is the file's result at export. Without it, this is the export."""
-        start, layers, defect = time.perf_counter(), (), None
+        start, defect = time.perf_counter(), None
+        layers: tuple[LayerResult, ...] = ()
         with explained(f"{artifact.name} does not run"), progress(f"Checking {artifact.name}"):
             logits = list(self._on_golden(artifact, content, goldens))
             if self.real:
@@ -146,7 +147,7 @@ class Gate:
                 self.fingerprints.update(found)
             for name, changed in compare_fingerprints(found, self.fingerprints).items():
                 errors[name] = np.maximum(errors[name], changed)
-        allowances = recorded and {layer.name: layer.limit for layer in recorded.layers}
+        allowances = {layer.name: layer.limit for layer in recorded.layers} if recorded else None
         return judge_layers(file, errors, allowances, artifact.weight_error), None
 
     def _other_contract(self, file: Exposed) -> str | None:

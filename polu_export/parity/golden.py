@@ -54,9 +54,9 @@ def make_goldens(reference: Runner, contract: Contract) -> Goldens:
     channels, height, width = contract.shape
     # Some networks take only multiples of their stride.
     for size in ((height + 32, width + 64), (height + 5, width + 3), (height // 2, width // 2)):
-        inputs = synthetic_inputs((channels, *size))[:_OTHER_SIZE_INPUTS] if min(size) else None
         with suppress(Exception):
-            goldens[f"{MAIN} {size[0]}x{size[1]}"] = make_golden(reference, inputs)  # type: ignore[arg-type]
+            inputs = synthetic_inputs((channels, *size))[:_OTHER_SIZE_INPUTS]
+            goldens[f"{MAIN} {size[0]}x{size[1]}"] = make_golden(reference, inputs)
     if len(goldens) == 1:
         raise PoluError("the network takes only one size of picture: drop --dynamic-size")
     return goldens
@@ -90,7 +90,7 @@ def dump_record(
 ) -> bytes:
     arrays: dict[str, Any] = {_FINGERPRINT + name: found for name, found in fingerprints.items()}
     arrays[CONTRACT_KEY] = np.frombuffer(contract.to_json().encode(), np.uint8)
-    for artifact, goldens in {None: source, **files}.items():
+    for artifact, goldens in [(None, source), *files.items()]:
         for label, golden in goldens.items():
             values = contract.encode(golden.inputs), golden.logits
             arrays.update(zip(_names(label, artifact), values, strict=True))

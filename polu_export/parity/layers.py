@@ -6,6 +6,7 @@ activation is compared a second time with all its channels below zero, which tes
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from string import ascii_lowercase
 
 import numpy as np
 
@@ -110,6 +111,6 @@ def channel_errors(layer: Layer, actual: Floats, expected: Floats, alone: bool =
 
 def mean_square(values: Floats) -> Array:
     """Of each channel. In float64, where no square of a float32 overflows."""
-    axes = list(range(values.ndim))
-    total: Array = np.einsum(values, axes, values, axes, [1], dtype=np.float64)
-    return total / (values.size // values.shape[1])
+    axes = ascii_lowercase[: values.ndim]
+    total = np.einsum(f"{axes},{axes}->b", values, values, dtype=np.float64)
+    return np.asarray(total / (values.size // values.shape[1]))

@@ -20,7 +20,8 @@ from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.machine import usable_cores
 from polu_export.util.parallel import growing_chunks, in_order
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _CIFAR_VALUES = 3 * 32 * 32
 _DEVICE_CHUNKS = 64
 _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()

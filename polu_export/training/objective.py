@@ -73,7 +73,9 @@ class Objective(nn.Module):
         sizes = []
         with suppress(Exception), torch.enable_grad():
             ghost = copy.deepcopy(self.model).to("meta")
-            with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t: sizes.append(t.numel()), torch.as_tensor
+            ):
                 ghost(torch.empty(batch, *self.settings.contract.shape, device="meta"))
         return sum(sizes) * (2 if self.in_bfloat16 else 4)
 

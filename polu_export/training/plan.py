@@ -79,8 +79,8 @@ def _start(
     if hints.model and (parts := str(hints.model).rpartition(":"))[0].endswith(".py"):
         hints = replace(hints, model=f"{locate(parts[0])}:{parts[2]}")
     start = Start(
-        init=init and locate(init), hints=given(hints), to_polu=to_polu, contract=contract
-    )  # type: ignore[arg-type]
+        init=locate(init) if init else None, hints=given(hints), to_polu=to_polu, contract=contract
+    )
     return {"start": start, "architecture": architecture}
 
 
@@ -99,7 +99,9 @@ def _from_nothing(hints: Hints, dataset: Dataset) -> Hints:
 
 def _conversion(hints: Hints, options: dict[str, Any], keep_answers: bool) -> dict[str, Any] | None:
     activation = options.pop("activation", None)
-    polu = {name: options.pop(name) for name in ("exponent", "max_slope") if name in options}
+    polu: dict[str, Any] = {
+        name: options.pop(name) for name in ("exponent", "max_slope") if name in options
+    }
     if others := options.keys() & Architecture.__struct_fields__:
         raise PoluError(f"{spelled(min(others))} applies only to a new NIN")
     if activation not in (None, "polu") or (polu and not activation):

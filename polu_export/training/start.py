@@ -48,10 +48,11 @@ def train(
     )
     options = _options(keywords)
     with claim_hardware(device) as hardware:
-        start, dataset = None, None
+        start: Any = None
+        dataset = None
         if hardware.rank == 0:
             *start, dataset = (_reopen if resume else _begin)(data, folder, options, describe)
-        folder, settings = hardware.from_leader(start)  # type: ignore[misc]
+        folder, settings = hardware.from_leader(start)
         assert folder
         try:
             fit(folder, settings, dataset or open_dataset(settings.data, "train"), hardware, report)
@@ -60,7 +61,7 @@ def train(
                 for name in (SETTINGS, ".lock"):  # So that the mended command can use the folder.
                     (folder / name).unlink(missing_ok=True)
             raise
-    return folder / BEST
+    return Path(folder, BEST)
 
 
 def _options(keywords: dict[str, Any]) -> dict[str, Any]:

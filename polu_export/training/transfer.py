@@ -61,7 +61,8 @@ class _LastLayer(TorchFunctionMode):
 
 
 def _last_layer(network: nn.Module, x: Tensor) -> _LastLayer:
-    with _LastLayer() as last, torch.no_grad():
+    last = _LastLayer()
+    with last, torch.no_grad():
         network(x)
     if last.weight is None:
         raise PoluError("the network has no last layer with weights")
@@ -147,8 +148,10 @@ def fit_head(
 
     def loss() -> Tensor:
         search.zero_grad()
-        total = functional.cross_entropy(features @ weight.T + bias, labels, label_smoothing=0.1)
-        total = total + _RIDGE * features.shape[1] ** 0.5 * weight.square().sum()
+        total: Tensor = functional.cross_entropy(
+            features @ weight.T + bias, labels, label_smoothing=0.1
+        )
+        total += _RIDGE * features.shape[1] ** 0.5 * weight.square().sum()
         total.backward()
         return total
 

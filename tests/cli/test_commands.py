@@ -47,7 +47,7 @@ def test_each_flag_of_export_is_a_keyword(checkpoint, tmp_path):
     """A wrong value is refused by name, so the keyword was understood."""
     keywords = {option.name for option in export.command.params} - {"source", "output"}
     assert {"weights", "model", "variant", "int8", "resize"} < keywords
-    with pytest.raises(PoluError, match="there is no option named typo$"):
+    with pytest.raises(PoluError, match=r"there is no option named typo$"):
         polu_export.export(checkpoint, out_dir=tmp_path, typo=1, **dict.fromkeys(keywords))
 
 

@@ -200,7 +200,7 @@ def pickled_weight(entries, marker):
         pickled_sample,
         pickled_weight,
         in_program('"expr_str": "', '"expr_str": "CODE and '),
-        in_program("torch.ops.aten.relu.default", "torch.os.system"),
+        in_program("torch.ops.aten.conv2d.default", "torch.os.system"),
     ],
 )
 def test_no_code_in_a_pt2_runs(package, tmp_path, change):

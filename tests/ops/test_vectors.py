@@ -10,8 +10,9 @@ from onnx.reference import ReferenceEvaluator
 
 from polu_export import PoLU
 from polu_export.compiler.fast import make_fast
+from polu_export.runtime.backends.native import Library
 from polu_ops import VARIANTS, reference
-from tests.helpers import ROOT, op_types, parse, run
+from tests.helpers import ROOT, native_library, op_types, parse, run
 
 VECTORS = json.loads((ROOT / "docs" / "operator-vectors.json").read_text())
 
@@ -37,6 +38,7 @@ FORMS = {
     "function on the ONNX evaluator": lambda x, *rest: ReferenceEvaluator(
         ir.to_proto(graph(x, *rest))
     ).run(None, {"x": x})[0],
+    "native": lambda x, *rest: Library(native_library(graph(x, *rest)), 1)(x),
     "lowering": lambda x, *rest: run(make_fast(graph(x, *rest)), x),
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from polu_export.api.bench import bench
+from polu_export.api.bench import Timing, bench
 from polu_export.api.inspect import describe
 from polu_export.api.reports.machine import MARK
 from polu_export.api.reports.summary import HEADER, summary_rows
@@ -25,7 +25,8 @@ def write_page(
     path: Path, folder: Path, report: Report, latency: bool, threads: int | None
 ) -> None:
     """`folder` may be another tool's file, of which only the report is known."""
-    manifest, description, timings = None, None, []
+    manifest, description = None, None
+    timings: list[Timing] = []
     if is_in_package(folder):
         folder = folder if folder.is_dir() else folder.parent
         manifest, description = open_package(folder).manifest, describe(folder)

@@ -12,12 +12,12 @@ from polu_ops.function import variant_of
 
 _DIRECT = {
     "Abs", "Div", "Erf", "Exp", "GreaterOrEqual", "Less", "Log", "Mul", "Neg", "Pow", "PRelu",
-    "Sigmoid", "Sqrt", "Sub", "Where",
+    "Sigmoid", "Sqrt", "Sub", "Tanh", "Where",
 }  # fmt: skip
 _FOLDED = {"Add": "Add", "Sum": "Add", "Max": "Max", "Min": "Min"}
 _COMPOSED = {
     "Celu", "Clip", "Elu", "Gelu", "Greater", "HardSigmoid", "HardSwish", "LeakyRelu",
-    "LessOrEqual", "Mish", "PoLU", "Reciprocal", "Relu", "Selu", "Sign", "Softplus", "Tanh",
+    "LessOrEqual", "Mish", "PoLU", "Reciprocal", "Relu", "Selu", "Sign", "Softplus",
 }  # fmt: skip
 ELEMENTWISE = _DIRECT | _FOLDED.keys() | _COMPOSED
 _STEEP = 0.84  # 2^-149 to this power is still a normal number.
@@ -60,8 +60,6 @@ def elementwise(node: ir.Node, inputs: Sequence[Node | None], rough: bool) -> No
         case "Gelu":
             twice = apply("Add", apply("Erf", apply("Mul", x, 0.5**0.5)), 1)
             return apply("Mul", apply("Mul", x, 0.5), twice)
-        case "Tanh":
-            return apply("Tanh", x)
         case "Softplus":
             return _softplus(x)
         case "Mish":

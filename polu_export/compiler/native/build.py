@@ -45,7 +45,9 @@ class Builder:
 
     def library(self, spared: Sequence[str] = (), target: str | None = None) -> bytes:
         contract, lossy = self.job.contract, self.ranges is not None
-        convolve = Convolver(self.job.options.compact, self.ranges, spared)
+        # Plain ARMv8 cannot multiply unsigned bytes by signed ones.
+        on_x86 = (self.job.options.target or host_target()) == "x86-64"
+        convolve = Convolver(self.job.options.compact, self.ranges, spared, on_x86)
         program = make_program(read_graph(self.model, contract, convolve, rough=lossy))
         self.in_8_bits = convolve.in_8_bits
         values = (value for node in self.model.graph for value in node.outputs)

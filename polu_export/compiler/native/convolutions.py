@@ -50,6 +50,7 @@ class Convolver:
     compact: bool = False
     ranges: Mapping[str, Range] | None = None
     spared: Collection[str] = ()
+    has_byte_products: bool = True
     in_8_bits: list[str] = field(default_factory=list)  # the layers that were given them
     _coded: dict[tuple[Node, str, int, bool], Node] = field(default_factory=dict)
 
@@ -64,7 +65,7 @@ class Convolver:
             return self._depthwise(layer)
         dtypes = ["float32"]
         if self.ranges is not None and not node.outputs[0].is_graph_output():
-            dtypes = ["int16"] if name in self.spared else ["int16", "uint8"]
+            dtypes = ["int16", *["uint8"] * (self.has_byte_products and name not in self.spared)]
         may_transform = groups == 1 and not self.compact
         method = min(fastest(t, window, kernel.shape[1], shape, may_transform) for t in dtypes)
         self.in_8_bits += [name] * (method.dtype == "uint8")

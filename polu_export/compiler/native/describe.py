@@ -58,8 +58,10 @@ def _visible(step: Step, lossy: bool) -> list[tuple[Node, Mode]]:
     found: list[tuple[Node, Mode]] = [(result.inputs[0] if copied else result, "run")]
     for node in members:
         if node.power and not lossy:
-            found += [(node, "after")] * (node is not found[0][0])
-            found[:0] = [(node.inputs[0], "before")] * (node.inputs[0] in members)  # type: ignore[list-item]
+            if node is not found[0][0]:
+                found.append((node, "after"))
+            if node.inputs[0] in members:
+                found.insert(0, (node.inputs[0], "before"))
     return found
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from string import Template
 
+import msgspec
+
 from polu_export.compiler.native.program import Program
 from polu_export.compiler.native.toolchain import VARIANTS, Toolchain, run_tool
 from polu_export.package.contract import Contract
@@ -20,7 +22,7 @@ def source(name: str) -> str:
 def header(contract: Contract) -> str:
     """It holds none of the user's text."""
     return Template(source("model.h")).substitute(
-        input=contract.describe() if not contract.dynamic_size else _fixed(contract),
+        input=msgspec.structs.replace(contract, dynamic_size=False).describe(),
         output=contract.describe_output(),
         input_type="unsigned char" if contract.dtype == "uint8" else "float",
         input_shape=", ".join(map(str, contract.file_shape)),
@@ -29,17 +31,10 @@ def header(contract: Contract) -> str:
     )
 
 
-def _fixed(contract: Contract) -> str:
-    return contract.describe().replace("height, width", ", ".join(map(str, contract.shape[1:])))
-
-
 def link(
-    program: Program, contract: Contract, description: bytes, name: str, tools: Toolchain,
-    only: str | None = None,
-) -> bytes:  # fmt: skip
-    """With `only`, the library has that one variant of each kernel, which is quicker to make."""
-    variants = [only or variant for variant in VARIANTS[tools.target]]
-    names = tools.compile([step.kernel for step in program.steps], variants)
+    program: Program, contract: Contract, description: bytes, name: str, tools: Toolchain
+) -> bytes:
+    names = tools.compile([step.kernel for step in program.steps], VARIANTS[tools.target])
     objects = sorted({f"{function}.o" for row in names for function in row})
     contents = {
         "model.h": header(contract),
@@ -61,29 +56,27 @@ def _braced(items: Iterable[object]) -> str:
 
 
 def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract) -> str:
-    steps = [
-        _braced([_braced(f"{n}_argv" for n in row), len(step.buffers), f"places{index}"])
-        for index, (row, step) in enumerate(zip(names, program.steps, strict=True))
-    ]
+    lines = [f"int {name}_argv(void **);" for name in sorted({n for row in names for n in row})]
+    steps = []
+    for index, (row, step) in enumerate(zip(names, program.steps, strict=True)):
+        lines.append(_array(f"struct place places{index}", map(_braced, step.buffers)))
+        variants = _braced(f"{name}_argv" for name in row)
+        steps.append(_braced([variants, len(step.buffers), f"places{index}"]))
     # Each byte of a class name is spelled as a number, so none can be read as code.
-    classes = [
+    classes = (
         '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
         for name in contract.classes or ()
-    ]
-    in_integers = any(layout.dtype == "int16" or (layout.dtype == "uint8" and step.group.core)
-                      for step in program.steps for layout in step.kernel.inputs[:1])  # fmt: skip
-    return "\n".join(
-        [
-            *(f"int {n}_argv(void **);" for n in sorted({n for row in names for n in row})),
-            *(
-                f"static const struct place places{index}[] = {_braced(map(_braced, step.buffers))};"
-                for index, step in enumerate(program.steps)
-            ),
-            f"static const struct step steps[] = {_braced(steps)};",
-            f"static const struct fill fills[] = {_braced(map(_braced, [(0, 0, 0), *program.workspace.fills]))};",
-            f"static const char *const classes[] = {_braced([*classes, 0])};",
-            f"#define WORKSPACE_SIZE {program.workspace.size}",
-            f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
-            f"#define NEEDS_VNNI {int(in_integers)}\n",
-        ]
     )
+    lines += [
+        _array("struct step steps", steps),
+        _array("struct fill fills", map(_braced, [(0, 0, 0), *program.workspace.fills])),
+        _array("char *const classes", [*classes, 0]),
+        f"#define WORKSPACE_SIZE {program.workspace.size}",
+        f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
+        f"#define NEEDS_VNNI {any(step.kernel.multiplies_integers for step in program.steps):d}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _array(declaration: str, items: Iterable[object]) -> str:
+    return f"static const {declaration}[] = {_braced(items)};"

@@ -23,6 +23,7 @@ from polu_export.compiler.native.specs import (
 from polu_export.util.arrays import Array
 
 LINE = 64  # bytes in a cache line
+_NO_BORDER = np.zeros((2, 2), int)
 _ALIASING = 1024  # Strides that are multiples of this crowd a few sets of the cache.
 
 
@@ -48,20 +49,20 @@ def allocate(groups: Sequence[Group]) -> Workspace:
     """The last group writes to the caller's memory."""
     borders, space = _borders(groups), Workspace(edge := margin(groups))
     last_read = {x: i for i, g in enumerate(groups) for node in g.members for x in node.inputs}
-    reserved: dict[tuple[Layout, int, int], list[tuple[int, Node]]] = {}
+    reserved: dict[tuple[Layout, int, int, int], list[tuple[int, Node]]] = {}
     shared: list[tuple[int, int, Node]] = []  # start, end, tensor
-    plain: list[tuple[Node, Layout, int]] = []
+    plain: list[tuple[Node, Layout, int, int]] = []
     for i, node in enumerate(group.result for group in groups[:-1]):
-        border = borders.get(node, np.zeros((2, 2), int))
+        border = borders.get(node, _NO_BORDER)
         layout, inner, size = _arrange(node, border)
         if not border.any():
             shared = sorted((p for p in shared if last_read[p[2]] >= i), key=lambda p: p[0])
             ends, starts = [0, *(p[1] for p in shared)], [*(p[0] for p in shared), np.inf]
             start = next(a for a, b in zip(ends, starts, strict=True) if b - a >= size)
             shared.append((start, start + size, node))
-            plain.append((node, layout, start))
+            plain.append((node, layout, start, start + size))
             continue
-        places = reserved.setdefault((layout, inner + size * size, node.zero), [])
+        places = reserved.setdefault((layout, inner, size, node.zero), [])
         free = next((place for place in places if last_read[place[1]] < i), None)
         if free:
             places.remove(free)
@@ -70,9 +71,8 @@ def allocate(groups: Sequence[Group]) -> Workspace:
             space.size += size
         places.append((free[0] if free else space.size - size, node))
         space.tensors[node] = Placed(layout, places[-1][0] + inner)
-    space.tensors |= {node: Placed(layout, space.size + start) for node, layout, start in plain}
-    ends = [start + _arrange(node, np.zeros((2, 2), int))[2] for node, _, start in plain]
-    space.size += max(ends, default=0) + edge
+    space.tensors |= {node: Placed(layout, space.size + start) for node, layout, start, _ in plain}
+    space.size += max((end for *_, end in plain), default=0) + edge
     return space
 
 
@@ -81,7 +81,7 @@ def _borders(groups: Sequence[Group]) -> dict[Node, Array]:
     borders: dict[Node, Array] = {}
 
     def widen(node: Node, before: Sequence[int], after: Sequence[int] | Array) -> None:
-        borders[node] = np.maximum(borders.get(node, 0), [before, after]).clip(0)
+        borders[node] = np.maximum(borders.get(node, _NO_BORDER), np.array([before, after]))
 
     for group in groups:
         node = group.core

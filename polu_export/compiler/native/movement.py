@@ -1,4 +1,4 @@
-"""Operators that only move values. They are applied to an array of places, and end as one gather."""
+"""Operators that only move values. They act on an array of places, and end as one gather."""
 
 from dataclasses import dataclass
 

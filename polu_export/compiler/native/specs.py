@@ -128,3 +128,7 @@ class Kernel:
     tail: tuple[Operation, ...]
     inputs: tuple[Layout, ...]  # the core's first
     output: Layout
+
+    @property
+    def multiplies_integers(self) -> bool:
+        return isinstance(self.core, Product | Winograd) and self.inputs[0].dtype != "float32"

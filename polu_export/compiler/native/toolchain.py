@@ -48,11 +48,7 @@ def run_tool(
 ) -> bytes:
     done = subprocess.run(command, cwd=folder, input=given, capture_output=True)
     if done.returncode:
-        said = (
-            done.stderr.decode(errors="replace")
-            .strip()
-            .splitlines()[-int(os.environ.get("TB", 3)) :]
-        )
+        said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
         raise PoluError(f"{Path(command[0]).name} failed ({done.returncode}): {' '.join(said)}")
     return done.stdout
 

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 import numpy as np
@@ -63,7 +63,7 @@ class _Loaded:
         if sys.platform != "linux" or built_for != os.uname().machine:
             raise PoluError(f"the native library is for Linux on {built_for}, not for this machine")
         # It stays open, since the loader would take a reused number for a library that it has.
-        file = open(os.memfd_create("model"), "wb")  # noqa: SIM115
+        file = os.fdopen(os.memfd_create("model"), "wb")
         try:
             file.write(content)
             file.flush()
@@ -85,9 +85,9 @@ class _Loaded:
             raise PoluError(f"the native library failed: {self.calls.polu_error(code).decode()}")
 
 
-def _unload(handle: int, file: object) -> None:
+def _unload(handle: int, file: BinaryIO) -> None:
     ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
-    file.close()  # type: ignore[attr-defined]
+    file.close()
 
 
 # An engine opens one back end for each number of threads, and they share the library.

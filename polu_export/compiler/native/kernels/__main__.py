@@ -8,7 +8,7 @@ from pathlib import Path
 
 from polu_export.compiler.native.kernels.generate import generate
 from polu_export.compiler.native.kernels.tiles import Cpu
-from polu_export.compiler.native.specs import Kernel, Product, Winograd
+from polu_export.compiler.native.specs import Kernel
 
 _AVX2 = "x86-64-linux-sse41-avx-avx2-fma"
 _AVX512 = f"{_AVX2}-f16c-avx512-avx512_skylake"
@@ -28,10 +28,7 @@ _BEYOND_VNNI = re.compile(
 
 def compile_kernel(kernel: Kernel, name: str, variant: str, folder: Path, cc: list[str]) -> None:
     assembly = folder / f"{name}.s"
-    in_integers = (
-        isinstance(kernel.core, Product | Winograd) and kernel.inputs[0].dtype != "float32"
-    )
-    if with_vnni := variant == "avx512" and in_integers:
+    if with_vnni := variant == "avx512" and kernel.multiplies_integers:
         generate(kernel, name, *_VNNI, assembly)
     if not with_vnni or _BEYOND_VNNI.search(assembly.read_text()):
         generate(kernel, name, *_TARGETS[variant], assembly)

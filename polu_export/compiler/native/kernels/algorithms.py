@@ -175,7 +175,7 @@ def _mix(matrix: Array, index: Expr, value: Callable[[int], Expr]) -> Expr:
 
 
 def spectrum(tiling: Tiling, source: Buffer, block: Block) -> tuple[Any, Expr]:
-    """The transform along the height, and then along both axes, at terms `i` across and `j` down."""
+    """The transform along the height, and along both axes, at terms `i` across and `j` down."""
     matrix, half = transforms(tiling.step, tiling.taps)[2], hl.Func("half")
     top, left = y * tiling.step - tiling.before[0], x * tiling.step - tiling.before[1]
     half[c, i, j, b, x, y] = _mix(matrix, j, lambda n: source.at(block.channel, top + n, left + i))

@@ -106,7 +106,9 @@ def _reduction(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Ax
             summed = algorithms.across(core, buffers[0])
     raw, at = hl.Func("raw"), [c, b, x, y]
     raw[at] = summed.total[at]
-    out[at], halfway = apply_tail(kernel, raw[at], lambda t: t.broadcast(block.channel, y, x), arguments, at)
+    out[at], halfway = apply_tail(
+        kernel, raw[at], lambda t: t.broadcast(block.channel, y, x), arguments, at
+    )
     parallel = _is_large(kernel, math.prod(summed.lengths) / summed.pack)
     schedules.reduction(out, (summed, raw, halfway), block, tile, order, parallel)
     return _blocks(kernel, block) + _pixels(kernel)
@@ -148,6 +150,8 @@ def _winograd(out: Any, kernel: Kernel, arguments: _Arguments, cpu: Cpu) -> _Axe
         schedules.chunk_of(core.tiling, tile),
         _order(kernel, core.depth * core.tiling.side**2),
     )
-    schedules.winograd(out, (*stages, halfway), block, tile, chunk, order, _is_large(kernel, core.depth))
+    schedules.winograd(
+        out, (*stages, halfway), block, tile, chunk, order, _is_large(kernel, core.depth)
+    )
     within = [(i, (step, pixel)), (j, (step, row))]
     return [*_blocks(kernel, block), *within, (x, (across, step * pixel)), (y, (down, step * row))]

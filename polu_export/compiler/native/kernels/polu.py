@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import halide as hl
 import numpy as np
@@ -13,7 +14,7 @@ _FLOAT, _INT, _BITS = hl.Float(32), hl.Int(32), hl.UInt(32)
 _MAGNITUDE, _MANTISSA, _EXPONENT = 2**31 - 1, 2**23 - 1, 0x7F800000
 _ONE, _ROOT_HALF = 0x3F800000, 0x3F3504F3  # as bits
 _SMALLEST_NORMAL = 2**23
-_CURVES = {
+_CURVES: dict[str, tuple[Any, float, float, int]] = {
     "log": (lambda u: np.log2(1 + u) / u, 0.5**0.5 - 1, 2**0.5 - 1, 6),
     "exp": (np.exp2, -0.5, 0.5, 5),
     # A negative float's bits, over 2^23, are its logarithm but for this function of its mantissa.

@@ -1,0 +1,191 @@
+"""Native code computes what onnxruntime does, for any graph that it accepts."""
+
+import platform
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import polu_export
+from benchmarks.networks import mobilenet_v2, random_nin, randomize, resnet18
+from polu_export import PoLU, PoluError
+from polu_export.compiler.native.weights import largest_code, round_to_shorts
+from polu_export.runtime.backends.native import Library
+from tests.helpers import native_library, normal, parse, run
+
+VARIANTS = ("avx2", "widest") if platform.machine() == "x86_64" else ("widest",)
+ACTIVATIONS = [
+    "Relu({x})", "LeakyRelu<alpha=0.1>({x})", "Elu({x})", "Selu({x})", "Celu<alpha=0.7>({x})",
+    "Sigmoid({x})", "Tanh({x})", "HardSwish({x})", "HardSigmoid({x})", "Softplus({x})", "Mish({x})",
+    "Erf({x})", "Clip({x}, low, high)", "PRelu({x}, {a})", "polu.PoLU<mirrored=0>({x}, {a})",
+    "polu.PoLU<mirrored=1>({x}, {a})", "Softmax<axis=1>({x})", "LogSoftmax<axis=3>({x})",
+]  # fmt: skip
+
+
+class RandomGraph:
+    """Layers of odd sizes, one after another, with branches back to earlier ones."""
+
+    def __init__(self, seed):
+        self.random, self.lines = np.random.default_rng(seed), []
+        self.weights = {"low": np.float32(-0.5), "high": np.float32(1)}
+        self.input = self.shape = (self.pick(1, 3, 5, 20), *self.random.integers(5, 21, 2).tolist())
+        self.x, self.earlier = "x", {self.shape: "x"}
+        for _ in range(3):
+            self.convolve()
+            self.activate()
+            self.pick(self.pool, self.join, self.excite, self.shuffle)()
+        self.pick(self.classify, lambda: None)()
+        self.lines.append(f"y = Identity({self.x})")
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def constant(self, values):
+        self.weights[name := f"w{len(self.weights)}"] = values
+        return name
+
+    def emit(self, call, shape=None):
+        self.x, self.shape = f"v{len(self.lines)}", shape or self.shape
+        self.lines.append(f"{self.x} = {call}")
+        self.earlier.setdefault(self.shape, self.x)
+
+    def window(self, plain=False):
+        while True:
+            taps = np.array([self.pick(3, 5)] * 2 if plain else self.random.integers(1, 4, 2))
+            strides, dilations = self.random.integers(1, 2 if plain else 3, (2, 2))
+            pads = self.random.integers(0, taps, (2, 2))
+            room = self.shape[1:] + pads.sum(0) - (taps - 1) * dilations - 1
+            if room.min() >= 0:
+                named = {"kernel_shape": taps, "strides": strides, "dilations": dilations}
+                text = ", ".join(f"{name}={value.tolist()}" for name, value in named.items())
+                return taps, f"{text}, pads={pads.ravel().tolist()}", (room // strides + 1).tolist()
+
+    def convolve(self):
+        channels = self.shape[0]
+        groups = self.pick(1, 1, *(n for n in (2, 3, channels) if channels % n == 0))
+        outputs = groups * self.pick(*([1, 1, 2] if groups == channels > 1 else [2, 7, 16, 33]))
+        taps, attributes, size = self.window(plain=self.pick(True, False))
+        kernel = self.random.standard_normal((outputs, channels // groups, *taps))
+        given = [kernel / np.sqrt(kernel[0].size), self.random.normal(0, 0.2, outputs)]
+        names = ", ".join([self.x, *map(self.constant, given)])
+        self.emit(f"Conv<group={groups}, {attributes}>({names})", (outputs, *size))
+
+    def activate(self):
+        exponents = self.constant(self.random.uniform(0.6, 1.2, (self.shape[0], 1, 1)))
+        self.emit(self.pick(*ACTIVATIONS).format(x=self.x, a=exponents))
+
+    def pool(self):
+        _, attributes, size = self.window()
+        attributes = attributes if "dilations=[1, 1]" in attributes else None
+        kind = self.pick("MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, ")
+        if attributes:
+            plain = attributes.replace(" dilations=[1, 1],", "")
+            self.emit(f"{kind}{plain}>({self.x})", (self.shape[0], *size))
+
+    def join(self):
+        own = self.x
+        self.activate()
+        axis = self.pick(0, 0, 1, 2)
+        shape = tuple(size * (3 if i == axis else 1) for i, size in enumerate(self.shape))
+        self.emit(f"{self.pick('Add', 'Sub', 'Max')}({self.x}, {self.earlier[self.shape]})")
+        self.emit(f"Concat<axis={axis + 1}>({own}, {self.x}, {own})", shape)
+
+    def excite(self):
+        own, shape = self.x, self.shape
+        self.emit(f"GlobalAveragePool({own})", (shape[0], 1, 1))
+        self.emit(f"Sigmoid({self.x})")
+        self.emit(f"Mul({own}, {self.x})", shape)
+
+    def shuffle(self):
+        channels, height, width = self.shape
+        order = self.constant(self.random.permutation(channels))
+        self.emit(f"Gather<axis=1>({self.x}, {order})")
+        self.emit(f"Transpose<perm=[0, 1, 3, 2]>({self.x})", (channels, width, height))
+        pads = self.constant(np.array([0, 2, 1, 0, 0, 1, 0, 2]))
+        self.emit(f"Pad({self.x}, {pads}, high)", (channels + 3, width + 1, height + 2))
+
+    def classify(self):
+        size = int(np.prod(self.shape))
+        self.emit(f"Flatten({self.x})", (size,))
+        self.emit(f"MatMul({self.x}, {self.constant(normal(size, 11) / size**0.5)})", (11,))
+
+    def model(self):
+        return parse(" ".join(self.lines), self.input, **self.weights)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs(seed, monkeypatch):
+    graph = RandomGraph(seed)
+    model, x = graph.model(), normal(5, *graph.input, seed=seed)
+    expected, in_integers = run(model, x, "none"), seed % 3 == 2
+    content = native_library(model, [x] if in_integers else None)
+    for variant in VARIANTS:
+        monkeypatch.setenv("POLU_NATIVE_CPU", variant)
+        library = Library(bytes(bytearray(content)), 2)
+        assert variant in ("widest", library.instructions)
+        assert relative_error(library(x), expected) < (0.06 if in_integers else 2e-5)
+        assert (library(x[:1]) == library(x)[:1]).all()
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 10, 3, 2)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(n), PoLU(n, scale=3.0), nn.Conv2d(n, 7, 3, padding=1))
+            for n in (10, 17, 24)
+        )
+        self.excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(31, 31, 1), nn.Sigmoid())
+        self.head = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(31 * 6, 4))
+
+    def forward(self, x):
+        parts = [nn.functional.silu(self.stem(x))]
+        for layer in self.layers:
+            parts.append(layer(torch.cat(parts, 1)))
+        x = nn.functional.gelu(torch.cat(parts, 1))
+        return self.head(x * self.excite(x))
+
+
+NETWORKS = {
+    "zca, mirrored": lambda: random_nin(
+        width=0.1, size=(15, 11), preprocessing="zca", variant="mirrored"
+    ),
+    "resnet": lambda: resnet18(6, 5),
+    "mobilenet": lambda: nn.Sequential(*mobilenet_v2()[:6], nn.AdaptiveAvgPool2d(1)),
+    "densenet and efficientnet": lambda: randomize(Dense()),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_ordinary_networks_pass_the_gate(name, tmp_path):
+    manifest = polu_export.export(
+        NETWORKS[name](), torch.zeros(1, 3, 15, 11), tmp_path / "p", native=True
+    )
+    ours, plain = (manifest.parity.file(file) for file in ("model.native.so", "model.onnx"))
+    assert len(ours.layers) > len(plain.layers) / 2
+
+
+def test_an_unknown_operator_is_refused_by_name(tmp_path):
+    network = nn.Sequential(nn.ConvTranspose2d(3, 4, 2), nn.AdaptiveAvgPool2d(1))
+    with pytest.raises(PoluError, match="no form of ConvTranspose"):
+        polu_export.export(network, torch.zeros(1, 3, 8, 8), tmp_path / "p", native=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("terms", [1, 27, 512, 4608, 100_000])
+def test_no_input_overflows_a_sum_of_shorts(terms):
+    weights, largest = np.vstack([np.ones(terms), normal(terms)]), largest_code(terms)
+    rounded, step = round_to_shorts(weights, largest)
+    assert np.abs(rounded.astype(np.int64)).sum(axis=1).max() * largest < 2**31
+    assert relative_error(rounded * step[:, None], weights) < 0.01
+
+
+def test_inputs_far_past_the_calibrated_range_saturate():
+    model = parse("c = Conv(x, w) y = Relu(c)", (64, 12, 12), w=np.ones((32, 64, 3, 3)))
+    library = Library(native_library(model, [np.ones((1, 64, 12, 12), np.float32)]), 1)
+    assert library(np.full((1, 64, 12, 12), 1e30, np.float32)).min() >= 0.99 * 64 * 9
