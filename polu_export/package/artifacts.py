@@ -54,6 +54,15 @@ ARTIFACTS = (
         chunk=8,
     ),
     Artifact(
+        key="fp16",
+        name="model.fp16.onnx",
+        flags=("fp16",),
+        purpose="The network at half the size, with its weights stored in float16.",
+        builder="compiler.fp16:build",
+        lossy=True,
+        weight_error=2e-3,
+    ),
+    Artifact(
         key="native",
         name="model.native.so",
         flags=("native",),

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from polu_export import PoLU
 from polu_export.compiler.fast import make_fast
+from polu_export.compiler.fp16 import halve
 from polu_export.runtime.backends.native import Library
 from polu_ops import VARIANTS, reference
 from tests.helpers import ROOT, native_library, op_types, parse, run
@@ -39,6 +40,7 @@ FORMS = {
         ir.to_proto(graph(x, *rest))
     ).run(None, {"x": x})[0],
     "native": lambda x, *rest: Library(native_library(graph(x, *rest)), 1)(x),
+    "fp16": lambda x, *rest: run(halve(graph(x, *rest)), x),
     "lowering": lambda x, *rest: run(make_fast(graph(x, *rest)), x),
 }
 

@@ -1,0 +1,49 @@
+"""`model.fp16.onnx`: weights stored in float16, and widened when the file loads.
+
+The arithmetic stays in float32. CPUs would only emulate float16, and PoLU's power overflows it.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import TapeBuilder
+
+from polu_export.compiler.fast import FAST, WINOGRAD
+from polu_export.compiler.job import Built, Job
+from polu_export.graph.rules import Step, transformed
+from polu_export.graph.tools import constant, literal, tidy
+from polu_export.package.artifacts import Artifact
+from polu_export.runtime.engine import open_engine
+
+_WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_LARGEST = 2.0**15  # Each tensor is scaled to reach this, by a power of two, which is exact.
+
+
+def _halve_weights(model: ir.Model) -> None:
+    done: set[ir.Value] = set()
+    for node in [node for node in model.graph if node.op_type in _WEIGHTED]:
+        for value in node.inputs[:2]:
+            weights = constant(value)
+            if value and value not in done and weights is not None and weights.dtype == np.float32:
+                op: Any = TapeBuilder()
+                exponent = np.frexp(np.abs(weights).max(initial=0) / _LARGEST)[1].clip(-100, 100)
+                halves = literal(op, np.ldexp(weights, -exponent), np.float16)
+                widened = op.Mul(op.Cast(halves, to=ir.DataType.FLOAT), literal(op, 2.0**exponent))
+                model.graph[0].prepend(op.nodes)
+                value.replace_all_uses_with(widened)
+                done.add(widened)
+
+
+def halve(model: ir.Model) -> ir.Model:
+    """Winograd's kernels are left out: they are larger, and would magnify the rounding."""
+    steps = [step for step in FAST if step is not WINOGRAD]
+    return transformed(model, [*steps, Step(_halve_weights), tidy])
+
+
+def build(job: Job, artifact: Artifact) -> Built:
+    content = job.finish(halve(job.model))
+    if job.budget is None:
+        return Built(content)
+    result = job.budget.judge(open_engine(artifact, content))
+    return Built(content, job.budget.require(artifact.key, result))
