@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from polu_export import NIN, Architecture, PoLU
+from polu_export.util.arrays import Floats
 
 
 def randomize(
@@ -23,7 +24,7 @@ def randomize(
                 module.running_var.uniform_(0.8, 1.5, generator=random)
             if isinstance(module, nn.PReLU):
                 module.weight.uniform_(-0.2, 0.5, generator=random)
-            if getattr(module, "bias", None) is not None:
+            if isinstance(getattr(module, "bias", None), Tensor):
                 module.bias.normal_(0, 0.1, generator=random)
     return model.eval()
 
@@ -40,13 +41,14 @@ def random_nin(
 class WherePoLU(nn.Module):
     """PoLU as people write it by hand."""
 
-    def __init__(self, exponent: Tensor, mirrored: bool = False) -> None:
+    def __init__(self, exponent: Tensor, mirrored: bool = False, axis: int = 1) -> None:
         super().__init__()
-        self.exponent, self.mirrored = nn.Parameter(exponent.detach().reshape(-1, 1, 1)), mirrored
+        self.exponent, self.mirrored = nn.Parameter(exponent.detach()), mirrored
+        self.axis = axis
 
     def forward(self, x: Tensor) -> Tensor:
         size = x.abs().clamp(min=1e-6) if self.training else x.abs()  # Keeps gradients finite.
-        power = size**self.exponent
+        power = size ** self.exponent.reshape([-1] + [1] * (x.dim() - 1 - self.axis % x.dim()))
         return torch.where(x >= 0, x, power if self.mirrored else -power)
 
 
@@ -58,7 +60,20 @@ def replace_polus(model: nn.Module, make: Callable[[PoLU], nn.Module]) -> nn.Mod
 
 
 def by_hand(module: PoLU) -> nn.Module:
-    return WherePoLU(module.exponent, module.variant == "mirrored")
+    return WherePoLU(module.exponent, module.variant == "mirrored", module.axis)
+
+
+def plain_export(network: nn.Module, inputs: Floats) -> bytes:
+    example, free = (torch.tensor(inputs[:2]),), ({0: torch.export.Dim.AUTO},)
+    program = torch.onnx.export(
+        network,
+        example,
+        dynamic_shapes=free,
+        input_names=["input"],
+        output_names=["logits"],
+        verbose=False,
+    )
+    return program.model_proto.SerializeToString()
 
 
 class _Residual(nn.Module):

@@ -19,25 +19,13 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
+from benchmarks.networks import plain_export
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import Engine
 from polu_export.util.arrays import Floats, Runner
 
 # name, precision, and a function that builds the runner
 Entry = tuple[str, str, Callable[[], Runner]]
-
-
-def plain_export(network: nn.Module, inputs: Floats) -> bytes:
-    example, free = (torch.tensor(inputs[:2]),), ({0: torch.export.Dim.AUTO},)
-    program = torch.onnx.export(
-        network,
-        example,
-        dynamic_shapes=free,
-        input_names=["input"],
-        output_names=["logits"],
-        verbose=False,
-    )
-    return program.model_proto.SerializeToString()
 
 
 def on_onnxruntime(

@@ -27,17 +27,17 @@ def calibrate(model: ir.Model, names: Iterable[str], batches: Iterable[Floats]) 
     model.graph.outputs[:] = found or list(model.graph.outputs)
     ranges: dict[str, Range] = {}
     with progress("Calibrating"), explained("cannot calibrate"):
-        session = Session(serialize(model))
-        for seen, batch in enumerate(batches):
-            for name, value in (
-                {INPUT: batch} | session.run({INPUT: batch}, session.outputs)
-            ).items():
+        session, seen = Session(serialize(model)), 0
+        for batch in batches:
+            seen += len(batch)
+            values = {INPUT: batch} | session.run({INPUT: batch}, session.outputs)
+            for name, value in values.items():
                 axes = other_axes(value)
                 new = Range(value.min(axes), value.max(axes), value.mean(axes))
                 old = ranges.get(name, new)
                 ranges[name] = Range(
                     np.minimum(old.low, new.low),
                     np.maximum(old.high, new.high),
-                    old.mean + (new.mean - old.mean) / (seen + 1),
+                    old.mean + (new.mean - old.mean) * (len(batch) / seen),
                 )
     return ranges

@@ -60,6 +60,14 @@ def channel_values(array: Array | None, rank: int, axis: int = 1) -> Array | Non
     return first.ravel() if (array == first).all() else None
 
 
+def set_input_shape(model: ir.Model, shape: ir.Shape) -> None:
+    """Every other shape is worked out anew."""
+    model.graph.inputs[0].shape = shape.copy()
+    for value in (value for node in model.graph for value in node.outputs):
+        value.shape = None
+    common.ShapeInferencePass()(model)
+
+
 def serialize(model: ir.Model) -> bytes:
     content: bytes = ir.to_proto(model).SerializeToString()
     return content

@@ -27,12 +27,22 @@ def activation_of(node: ir.Node) -> Callable[[Array], Array] | None:
     match node.op_type:
         case "Relu":
             return lambda x: np.maximum(x, 0)
+        case "Clip" if is_rectifier(node):
+            return lambda x: np.clip(x, 0, constant(node.inputs[2]))
         case "LeakyRelu":
             return lambda x: np.where(x < 0, x * node.attributes.get_float("alpha", 0.01), x)
         case "Elu":
             alpha = node.attributes.get_float("alpha", 1.0)
             return lambda x: np.where(x < 0, alpha * np.expm1(x.clip(max=0)), x)
     return None
+
+
+def is_rectifier(node: ir.Node) -> bool:
+    """ReLU, or ReLU with a ceiling."""
+    if node.op_type != "Clip" or len(node.inputs) < 3:
+        return node.op_type == "Relu"
+    low, high = map(constant, node.inputs[1:])
+    return bool(low == 0 and high is not None and high > 0)
 
 
 def is_quantizable(node: ir.Node) -> bool:

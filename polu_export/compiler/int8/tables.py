@@ -13,7 +13,9 @@ from polu_export.graph.tools import literal, reshape
 from polu_export.util.arrays import Array
 
 
-def look_up(op: Any, table: Array, codes: ir.Value, shape: tuple[int, ...]) -> Any:
+def look_up(
+    op: Any, table: Array, codes: ir.Value, shape: tuple[int, ...], fixed_size: bool
+) -> Any:
     """onnxruntime runs int8 convolutions channels last, so these transposes cancel at load."""
     rank = len(shape) + 1
     last = op.Transpose(codes, perm=(0, *range(2, rank), 1))
@@ -23,5 +25,6 @@ def look_up(op: Any, table: Array, codes: ir.Value, shape: tuple[int, ...]) -> A
         found = op.Cast(found, to=ir.DataType.UINT8)
     else:
         found = op.GatherElements(literal(op, table), rows, axis=0)
-    found = reshape(op, found, -1, *shape[1:], shape[0])
+    sizes = literal(op, [-1, *shape[1:], shape[0]], np.int64) if fixed_size else op.Shape(last)
+    found = op.Reshape(found, sizes)
     return op.Transpose(found, perm=(0, rank - 1, *range(1, rank - 1)))

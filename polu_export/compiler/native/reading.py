@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from polu_export.compiler.fast import SHARED
@@ -17,7 +16,7 @@ from polu_export.compiler.native.nodes import Node, apply, compute, fixed
 from polu_export.compiler.native.specs import Concat, Shape
 from polu_export.errors import PoluError
 from polu_export.graph.rules import Step, transformed
-from polu_export.graph.tools import constant, tidy
+from polu_export.graph.tools import constant, set_input_shape, tidy
 from polu_export.package.contract import Contract
 from polu_export.util.arrays import Array
 
@@ -39,11 +38,8 @@ def for_one_input(model: ir.Model, shape: Sequence[int]) -> ir.Model:
     """A copy in which every size is a number, so that no operator computes a shape."""
 
     def fix(copy: ir.Model) -> None:
-        copy.graph.inputs[0].shape = ir.Shape([1, *shape])
-        for value in (value for node in copy.graph for value in node.outputs):
-            value.shape = None
         for _ in range(2):  # The sizes after a folded shape are found in the next round.
-            common.ShapeInferencePass()(copy)
+            set_input_shape(copy, ir.Shape([1, *shape]))
             optimizer.fold_constants(copy, onnx_shape_inference=True)
 
     model = transformed(model, [Step(fix), tidy, SHARED[0]])

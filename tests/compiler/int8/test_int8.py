@@ -13,8 +13,8 @@ from torch import nn
 import polu_export
 from benchmarks.networks import randomize, resnet18
 from polu_export import MismatchError, PoLU, PoluError, Predictor
+from polu_export.compiler import quantization as parameters
 from polu_export.compiler.budget import divide_data
-from polu_export.compiler.int8 import parameters
 from polu_export.compiler.int8.build import prepare
 from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.quantization import Quantization, Range, round_kernel
