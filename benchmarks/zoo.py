@@ -19,6 +19,7 @@ from torch import nn
 import polu_export
 from benchmarks.networks import by_hand, plain_export, randomize, replace_polus
 from polu_cli.process import quiet
+from polu_export.api.export import export
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.timing import interleave
@@ -72,7 +73,7 @@ def measure(library: str, name: str, with_polu: bool) -> tuple[str, str, str]:
             if with_polu:
                 network = polu_export.convert(network, torch.tensor(x[:2]), keep_answers=False)
             network, start = settle_norms(randomize(network), torch.tensor(x)), time.perf_counter()
-            polu_export.export(network, x, folder := Path(scratch, "package"))
+            export(network, x, folder := Path(scratch, "package"))
         except polu_export.PoluError as error:
             return f"**{error}**", "", ""
         seconds = f"{time.perf_counter() - start:.0f}"
@@ -92,6 +93,7 @@ def main(names: tuple[str, ...]) -> None:
     header = ["family", "library", "as published", "s", "speed", "with PoLU", "s", "speed"]
     print(table(header, []), flush=True)
     for library, listed in FAMILIES.items():
+        __import__(library)  # Once, before the forks.
         for name in (name for name in listed.split() if name in names or not names):
             cells = [name, library]
             for with_polu in (False, True):

@@ -30,6 +30,7 @@ def take_over() -> None:
     for stream in (sys.stdout, sys.stderr):  # A console may lack a class name's characters.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors then fault in faster.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

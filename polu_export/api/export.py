@@ -37,6 +37,7 @@ from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, 
 from polu_export.runtime.backends import CPU
 from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Array
+from polu_export.util.memory import spilled
 from polu_export.util.options import refuse_rest, take
 from polu_export.util.progress import progress
 
@@ -131,7 +132,8 @@ class _Writer:
         with explained(f"cannot write {artifact.name}"), progress(f"Building {artifact.name}"):
             built = build(job, artifact)
             if artifact.layers == "graph":
-                onnx.checker.check_model(built.content, full_check=True)
+                with spilled(built.content) as saved:
+                    onnx.checker.check_model(saved, full_check=True)
         # Only the ONNX files take other sizes.
         goldens = self.goldens if artifact.layers == "graph" else {MAIN: self.goldens[MAIN]}
         runnable = built.stand_in or built.content

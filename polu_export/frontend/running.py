@@ -42,7 +42,8 @@ def contract_of(source: Source, run: Engine, graph: Callable[[], ir.Graph]) -> C
     if source.architecture:
         shape: tuple[int, ...] = (len(source.architecture.classes),)
         values, independent = "logits", False
-        if (found := run(synthetic_inputs(source.shape)[:1]).shape[1:]) != shape:
+        trial = (source.shape[0], 16, 16) if source.any_size else source.shape
+        if (found := run(synthetic_inputs(trial)[:1]).shape[1:]) != shape:
             raise PoluError(f"the network has {shape[0]} class names, but gives {list(found)}")
     else:
         outputs = _trial_outputs(source, run)

@@ -1,10 +1,14 @@
 """Tools for ONNX files as protos, for the commands that must not load the graph library."""
 
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import onnx
 
 from polu_export.util.arrays import INPUT, Array
+from polu_export.util.memory import LARGE
 
 # In a file that takes bytes: the value that a file of floats would take as its input.
 FLOAT_INPUT = f"{INPUT}@float"
@@ -12,6 +16,18 @@ FLOAT_INPUT = f"{INPUT}@float"
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
+
+
+@contextmanager
+def weights_aside(content: bytes) -> Iterator[tuple[onnx.ModelProto, str | None]]:
+    """The model and, if it is large, the folder that then holds its weights in its place."""
+    if len(content) < LARGE:
+        yield onnx.load_from_string(content), None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        onnx.save(onnx.load_from_string(content), path, save_as_external_data=True)
+        yield onnx.load(path, load_external_data=False), folder
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

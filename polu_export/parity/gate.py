@@ -4,15 +4,15 @@ import hashlib
 import math
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
-import onnx
 
 from polu_export.data.dataset import Dataset
 from polu_export.errors import explained
-from polu_export.graph.protos import without_bytes_input
+from polu_export.graph.protos import weights_aside, without_bytes_input
 from polu_export.package.artifacts import MAX_DROP, PLAIN, Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
@@ -122,12 +122,14 @@ class Gate:
     def _by_layer(
         self, artifact: Artifact, content: bytes, inputs: Floats, recorded: FileResult | None
     ) -> tuple[tuple[LayerResult, ...], str | None]:
-        with open_engine(artifact, content, self.threads, self.provider) as engine:
+        with ExitStack() as stack:
             file: Exposed
             if artifact.layers == "graph":
+                model, weights = stack.enter_context(weights_aside(content))
                 options = {"threads": self.threads, "provider": self.provider, "level": self.level}
-                file = ExposedGraph(onnx.load_from_string(content), **options)
+                file = ExposedGraph(model, weights=weights, **options)
             else:
+                engine = stack.enter_context(open_engine(artifact, content, self.threads))
                 file = ExposedBackend(engine.backend(engine.threads))
             defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
             if defect or not self.reference.layers:
@@ -136,17 +138,17 @@ class Gate:
             x = np.resize(own, (self.reference.batch or len(own), *own.shape[1:]))
             actual = file.read(encoded := self.contract.encode(x))
             errors = measure_layers(file, actual, encoded, x, self.reference.layers)
-        if artifact is PLAIN and isinstance(file, ExposedGraph) and self.fingerprints is not None:
-            if len(own) != len(x):
-                actual = file.read(self.contract.encode(own))
-            # Keep only the shapes.
-            actual = {name: np.broadcast_to(np.float32(0), v.shape) for name, v in actual.items()}
-            without_bytes_input(file.model)
-            found = take_fingerprints(graph_reference(file.model), own, actual)
-            if recorded is None:
-                self.fingerprints.update(found)
-            for name, changed in compare_fingerprints(found, self.fingerprints).items():
-                errors[name] = np.maximum(errors[name], changed)
+            if artifact is PLAIN and self.fingerprints is not None:
+                if len(own) != len(x):
+                    actual = file.read(self.contract.encode(own))
+                # Keep only the shapes.
+                actual = {n: np.broadcast_to(np.float32(0), v.shape) for n, v in actual.items()}
+                without_bytes_input(model)
+                found = take_fingerprints(graph_reference(model, None, weights), own, actual)
+                if recorded is None:
+                    self.fingerprints.update(found)
+                for name, changed in compare_fingerprints(found, self.fingerprints).items():
+                    errors[name] = np.maximum(errors[name], changed)
         allowances = {layer.name: layer.limit for layer in recorded.layers} if recorded else None
         return judge_layers(file, errors, allowances, artifact.weight_error), None
 

@@ -16,6 +16,7 @@ from polu_export.util.arrays import Array, Floats, Runner
 # On inputs in 0 to 1. The first is about the rounding error of the least exact layer that we write.
 MEDIAN_JITTER, LARGEST_JITTER = 2e-6, 1e-4
 MARGIN = 4.0
+_JITTERED_VALUES = 2**20  # One large input averages as much noise as many small ones.
 _NOT_FINITE = "the network itself gives non-finite logits (NaN or infinity)"
 
 
@@ -36,10 +37,12 @@ def _largest(values: Array) -> Array:
 def measure_limits(reference: Runner, inputs: Floats, expected: Floats) -> Limits:
     if not np.isfinite(expected).all():
         raise PoluError(_NOT_FINITE)
+    count = max(1, _JITTERED_VALUES // inputs[0].size)
+    inputs, jittered = inputs[:count], expected[:count]
     noise = np.random.default_rng(0).standard_normal(inputs.shape, np.float32)
 
     def limit(jitter: float, summary: Callable[[Array], float]) -> float:
-        moved = summary(logit_errors(reference(inputs + np.float32(jitter) * noise), expected))
+        moved = summary(logit_errors(reference(inputs + np.float32(jitter) * noise), jittered))
         # A network may ignore its input altogether, and its last layer still rounds.
         return float(MARGIN * moved + jitter / 4 * summary(_largest(expected)))
 

@@ -26,7 +26,7 @@ class Reference:
 
 
 def graph_reference(
-    model: onnx.ModelProto, names: Mapping[str, str] | None = None
+    model: onnx.ModelProto, names: Mapping[str, str] | None = None, weights: str | None = None
 ) -> LayerReference:
     """An ONNX graph, unoptimised. `names` gives its own names for our layers."""
 
@@ -40,7 +40,9 @@ def graph_reference(
         }
         fed = {own[name]: np.ascontiguousarray(given[name]) for name in given if own[name] in read}
         content, inputs = cut(model, outputs, {model.graph.input[0].name: x} | fed)
-        found = Session(content, level="none", once=True).run(inputs, list(dict.fromkeys(outputs)))
+        found = Session(content, level="none", once=True, weights=weights).run(
+            inputs, list(dict.fromkeys(outputs))
+        )
         return [found[name] for name in outputs]
 
     return layers

@@ -1,6 +1,7 @@
 """onnxruntime."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import onnxruntime as ort
@@ -9,6 +10,7 @@ from polu_export.errors import PoluError, explained
 from polu_export.runtime.backends import CPU
 from polu_export.util.arrays import Array
 from polu_export.util.machine import usable_cores
+from polu_export.util.memory import spilled
 
 Level = Literal["none", "basic", "extended", "all"]
 _LEVELS = {
@@ -17,6 +19,7 @@ _LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 # By default, CUDA rounds the factors of float32 products to 10 bits.
 _PROVIDER_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
 # Whatever the provider, onnxruntime works out shapes on the CPU, with these operators.
@@ -43,8 +46,12 @@ class Session:
         provider: str = CPU,
         level: Level = "all",
         once: bool = False,
+        weights: str | None = None,
     ) -> None:
-        """With `once`, nothing is prepared or kept for later calls."""
+        """With `once`, nothing is prepared or kept for later calls.
+
+        `weights` is the folder of the model's external data.
+        """
         provider, options = find_provider(provider), ort.SessionOptions()
         options.intra_op_num_threads = threads or usable_cores()
         options.graph_optimization_level = _LEVELS[level]
@@ -56,10 +63,13 @@ class Session:
         options.add_session_config_entry(
             "session.record_ep_graph_assignment_info", str(int(provider != CPU))
         )
+        if weights:
+            options.add_session_config_entry(_EXTERNAL_FOLDER, weights)
         providers = [(provider, _PROVIDER_OPTIONS.get(provider, {}))]
-        with explained(f"onnxruntime cannot load the model on {provider}"):
+        with explained(f"onnxruntime cannot load the model on {provider}"), ExitStack() as stack:
+            source = stack.enter_context(spilled(content)) if once else content
             self._session: Any = ort.InferenceSession(
-                content, options, providers, enable_fallback=False
+                source, options, providers, enable_fallback=False
             )
         if provider != CPU:
             self._require_placement(provider)
