@@ -1,6 +1,5 @@
 """Telling which activation a module or a function is."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -52,14 +51,18 @@ class Calls(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.channels: dict[nn.Module, set[tuple[int, int]]] = {}  # counts and axes, by module
-        self.functions: Counter[str] = Counter()  # called outside such a module
+        # The activations that each other module calls as functions, and its input if it has one.
+        self.functions: dict[nn.Module, list[str]] = {}
+        self.inputs: dict[nn.Module, Tensor] = {}
+        self._running: list[nn.Module] = []
         self._inside, self._after_linear = False, False
 
     @classmethod
     def of(cls, model: nn.Module, example: Tensor) -> "Calls":
         calls, hooks = cls(), []
-        for module in filter(module_kind, model.modules()):
-            hooks.append(module.register_forward_pre_hook(calls._enter))
+        for module in model.modules():
+            enter = calls._enter if module_kind(module) else calls._enter_other
+            hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.append(module.register_forward_hook(calls._leave))
         with calls, torch.no_grad():
             model(example)
@@ -67,17 +70,24 @@ class Calls(TorchFunctionMode):
             hook.remove()
         return calls
 
-    def _enter(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def _enter(self, module: nn.Module, inputs: tuple[Tensor, ...], _: object) -> None:
+        self._running.append(module)
         axis = -1 if self._after_linear else 1
         self.channels.setdefault(module, set()).add((inputs[0].shape[axis], axis))
         self._inside = True
 
+    def _enter_other(self, module: nn.Module, inputs: tuple[Any, ...], keywords: object) -> None:
+        self._running.append(module)
+        if len(inputs) == 1 and isinstance(inputs[0], Tensor) and not keywords:
+            self.inputs[module] = inputs[0]
+
     def _leave(self, *_: object) -> None:
+        self._running.pop()
         self._inside = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (functional.linear, functional.conv1d, functional.conv2d):
             self._after_linear = func is functional.linear
         if not self._inside and (kind := function_kind(func)):
-            self.functions[kind] += 1
+            self.functions.setdefault(self._running[-1], []).append(kind)
         return func(*args, **(kwargs or {}))

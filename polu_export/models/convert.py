@@ -60,24 +60,9 @@ def convert(
     def wanted(kind: str | None) -> bool:
         return kind in RECTIFIERS or (kind in ("SiLU", "GELU", "Hardswish") and not keep_answers)
 
-    try:
-        in_training = fx.GraphModule(model, _Tracer().trace(model.train())).code
-        traced = fx.GraphModule(model, _Tracer().trace(model.eval()))
-    except Exception as error:
-        if example is None:
-            raise PoluError(
-                f"cannot trace the network ({one_line(error)}): pass an example"
-            ) from error
-        result, kinds = model, _by_running(model.eval(), example, wanted, make)
-    else:
-        if example is not None:
-            with explained("the network does not run on the example"), torch.no_grad():
-                ShapeProp(traced).propagate(example)
-        kinds = Counter(filter(None, (_kind(traced, node) for node in traced.graph.nodes)))
-        result = _by_graph(model, traced, in_training == traced.code, wanted, make)
-    for module, training in modes.items():
-        module.training = training
-    result.training = modes[model]
+    result, kinds = _converted(model, example, wanted, make)
+    for module in result.modules():
+        module.training = modes.get(module, modes[model])
     left = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if not wanted(kind))
     why = "PoLU cannot start as these; keep_answers=False replaces SiLU, GELU and Hardswish"
     if not any(map(wanted, kinds)):
@@ -85,6 +70,27 @@ def convert(
     if left:
         warnings.warn(f"convert left {left} as they are: {why}", stacklevel=2)
     return result
+
+
+def _converted(
+    model: nn.Module, example: Tensor | None, wanted: Callable[[str | None], bool], make: _Make
+) -> tuple[nn.Module, Counter[str]]:
+    """`model` is changed in place. Also gives how many activations of each kind it had."""
+    try:
+        in_training = fx.GraphModule(model, _Tracer().trace(model.train())).code
+        traced = fx.GraphModule(model, _Tracer().trace(model.eval()))
+    except Exception as error:
+        if example is None:
+            cause = one_line(error)
+            raise PoluError(f"cannot trace the network ({cause}): pass an example") from error
+        return model, _by_running(model.eval(), example, wanted, make)
+    if example is not None:
+        if in_training != traced.code:
+            return model, _by_running(model, example, wanted, make)
+        with explained("the network does not run on the example"), torch.no_grad():
+            ShapeProp(traced).propagate(example)
+    kinds = Counter(filter(None, (_kind(traced, node) for node in traced.graph.nodes)))
+    return _by_graph(model, traced, in_training == traced.code, wanted, make), kinds
 
 
 def _by_graph(
@@ -102,7 +108,9 @@ def _by_graph(
             model.set_submodule(node.target, layer)
         return model
     if not same_in_training:
-        raise PoluError("forward() depends on self.training: give each activation its own module")
+        raise PoluError(
+            "forward() depends on self.training: pass an example, or give each activation its own module"
+        )
     for i, (node, layer) in enumerate(layers.items(), start=1):
         if not node.users:
             raise PoluError(f"the result of the in-place {node.name} is not used: assign it")
@@ -119,10 +127,18 @@ def _by_graph(
 def _by_running(
     model: nn.Module, example: Tensor, wanted: Callable[[str | None], bool], make: _Make
 ) -> Counter[str]:
-    """For a network that `torch.fx` cannot trace. Only modules can then be replaced."""
+    """For a network that has no one graph. Its parts that call a function may each have one."""
     with explained("the network does not run on the example"):
         calls = Calls.of(model, example)
-    kinds = Counter({f"{kind} in code": count for kind, count in calls.functions.items()})
+    kinds: Counter[str] = Counter()
+    for name, part in list(model.named_modules()):
+        if part in calls.functions and name and part in calls.inputs:
+            converted, found = _converted(part, calls.inputs[part], wanted, make)
+            model.set_submodule(name, converted)
+            kinds += found
+            for inner in part.modules():
+                calls.functions.pop(inner, None)
+    kinds.update(f"{kind} in code" for called in calls.functions.values() for kind in called)
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if (kind := module_kind(module)) and module in calls.channels:
             kinds[kind] += 1

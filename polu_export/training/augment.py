@@ -16,15 +16,3 @@ def crop_and_flip(images: Tensor, pad: int, trim: int = 0) -> Tensor:
     padded = functional.pad(images, [pad] * 4).permute(0, 2, 3, 1)
     which = torch.arange(count, device=device)
     return padded[which[:, None, None], rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
-
-
-def cut_out(images: Tensor, side: int) -> Tensor:
-    """Zero one square in each image. It may lie partly outside."""
-    count, _, height, width = images.shape
-
-    def span(size: int) -> Tensor:
-        start = torch.randint(size, (count, 1), device=images.device) - side // 2
-        at = torch.arange(size, device=images.device)
-        return (at >= start) & (at < start + side)
-
-    return images.masked_fill(span(height)[:, None, :, None] & span(width)[:, None, None, :], 0)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from polu_export.models.nin import NIN
 from polu_export.package.contract import LUMA
-from polu_export.training.augment import crop_and_flip, cut_out
+from polu_export.training.augment import crop_and_flip
 from polu_export.training.settings import Settings
 from polu_ops.module import PoLU
 
@@ -23,9 +23,9 @@ class Objective(nn.Module):
         self.model, self.settings, self.in_bfloat16 = model, settings, bfloat16
         contract = settings.contract
         self.is_grey, self.gives_odds = contract.shape[0] == 1, contract.values == "probabilities"
-        self.shift, self.cutout, self.trim = (
+        self.shift, self.trim = (
             round(pixels * min(contract.shape[1:]) / 32)
-            for pixels in (settings.shift, settings.cutout, settings.trim)
+            for pixels in (settings.shift, settings.trim)
         )
         self.layout, self.trimmed = torch.channels_last, False
         self.layers = list(model.features) if isinstance(model, NIN) else []
@@ -65,7 +65,6 @@ class Objective(nn.Module):
             x = crop_and_flip(x, 0, self.trim)
         elif self.training and self.settings.augment:
             x = crop_and_flip(x, self.shift)
-            x = cut_out(x, self.cutout) if self.cutout else x
         return x.contiguous(memory_format=self.layout)
 
     def saved_bytes(self, batch: int) -> int:

@@ -33,7 +33,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     weight_decay: Annotated[float, Meta(ge=0)]
     label_smoothing: float
     shift: int  # the largest random translation, in pixels of a 32x32 image
-    cutout: int = 0  # the side of a square that is erased, likewise
     trim: int = 0  # how much smaller a NIN's crops are early in the run, likewise
     freeze_norms: bool = False  # whether batch norm keeps the statistics that it came with
     augment: bool = True

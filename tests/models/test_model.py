@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from polu_export import NIN, Architecture, PoLU, PoluError, convert
+from polu_export import NIN, Architecture, PoLU, PoluError, convert, save
 from polu_export.models.preprocessing import Contrast, Standardize, Whiten
 
 PIXELS = torch.randint(
@@ -94,3 +94,11 @@ def test_convert_never_freezes_the_training_flag():
 
     with pytest.raises(PoluError, match=r"self\.training"):
         convert(nn.Sequential(Drops(2, 2)), torch.ones(1, 2))
+
+
+def test_save_refuses_what_load_could_not_rebuild(tmp_path):
+    model = NIN(Architecture(classes=("a", "b"), width=0.05))
+    model.classifier = nn.Linear(model.classifier.in_features, 5)
+    with pytest.raises(PoluError, match="classifier is Linear"):
+        save(model, tmp_path / "model.pt")
+    assert not list(tmp_path.iterdir())

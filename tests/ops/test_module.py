@@ -128,3 +128,23 @@ def test_it_survives_the_users_own_tools(wrap):
     np.testing.assert_allclose(
         wrap(make(variant="mirrored").eval(), x)(x).detach(), expected, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("tool", ["fx", "func", "export", "script"])
+def test_a_copy_that_can_be_trained_keeps_the_cap(tool):
+    layer, x = PoLU(2, max_slope=3.0), torch.tensor([[-1e-6, -4.0]] * 2, requires_grad=True)
+    if tool == "func":
+        slopes = torch.func.vmap(torch.func.grad(lambda row: layer(row[None]).sum()))(x)
+    else:
+        make = {
+            "fx": torch.fx.symbolic_trace,
+            "export": lambda module: torch.export.export(module, (x,)).module(),
+            "script": torch.jit.script,
+        }[tool]
+        (slopes,) = torch.autograd.grad(make(layer)(x).sum(), x)
+    torch.testing.assert_close(slopes, torch.tensor([[3.0, 0.25]] * 2))
+
+
+def test_second_derivatives():
+    x = torch.tensor([[-2.0, -0.5, 1.5]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(PoLU(3, 0.7, max_slope=None).double(), x)

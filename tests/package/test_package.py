@@ -145,6 +145,7 @@ def test_damage_is_refused(refused, package_copy, damage, cause):
     "folder", sorted((ROOT / "tests" / "formats").glob("v*")), ids=lambda p: p.name
 )
 def test_every_released_format_still_opens(folder):
+    # Native files are left out: they are code, and for one kind of CPU.
     model, golden = (
         polu_export.load(folder / "model.pt"),
         np.load(folder / "package" / "golden.npz"),
@@ -155,4 +156,6 @@ def test_every_released_format_still_opens(folder):
     for against in (None, folder / "model.pt"):
         report = polu_export.check(folder / "package", against)
         assert report.passed
-        assert len(report.files) == 5
+        assert [file.name for file in report.files] == open_package(
+            folder / "package"
+        ).manifest.models

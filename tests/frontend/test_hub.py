@@ -1,0 +1,70 @@
+"""Published models answer as their own library's pipeline does."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import polu_export
+from polu_export import PoluError, Predictor
+from polu_export.data.synthetic import synthetic_inputs
+
+
+def assert_same_answers(source, package):
+    pipeline, predictor = transformers.pipeline("image-classification", source), Predictor(package)
+    for size in ((90, 131), (400, 259)):
+        photo = Image.fromarray((255 * synthetic_inputs((3, *size))[0].T).astype(np.uint8))
+        theirs, ours = pipeline(photo), predictor.predict(photo, 5)
+        assert [p.label for p in ours] == [p["label"] for p in theirs]
+        np.testing.assert_allclose(
+            [p.probability for p in ours], [p["score"] for p in theirs], atol=1e-3
+        )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(
+        **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
+        **{"num_attention_heads": 2, "image_size": 32, "initializer_range": 0.3},
+        id2label=dict(enumerate("abcdefg")),
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    settings = {"size": {"shortest_edge": 37}, "crop_size": 32, "image_mean": [0.4, 0.5, 0.6]}
+    (tmp_path / "vit" / "preprocessor_config.json").write_text(
+        json.dumps(settings | {"image_processor_type": "BitImageProcessor", "resample": 3})
+    )
+    return tmp_path / "vit"
+
+
+def test_a_local_folder(folder, tmp_path):
+    contract = polu_export.export(folder, out_dir=tmp_path / "p").contract
+    assert (contract.transform.resize, contract.transform.interpolation) == ((37, 37), "bicubic")
+    assert_same_answers(str(folder), tmp_path / "p")
+
+
+def test_no_code_from_a_repository_runs(folder, tmp_path):
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(PoluError, match="cannot load"):
+        polu_export.export(folder, out_dir=tmp_path / "p")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_the_prefix_reaches_the_hub(refused):
+    refused("does not exist", "microsoft/resnet-50")
+
+
+@pytest.mark.skipif(not os.environ.get("POLU_EXPORT_ALL_TESTS"), reason="downloads 100 MB")
+def test_a_model_by_name(tmp_path):
+    manifest = polu_export.export("hf:microsoft/resnet-50", out_dir=tmp_path / "p")
+    assert (manifest.source.repository, len(manifest.source.revision)) == (
+        "microsoft/resnet-50",
+        40,
+    )
+    assert_same_answers("microsoft/resnet-50", tmp_path / "p")

@@ -1,0 +1,98 @@
+"""Fine-tuning, and training the user's own network."""
+
+import shutil
+
+import pytest
+import torch
+
+import polu_export
+from polu_export import PoLU, PoluError, Predictor
+from polu_export.api.evaluate import evaluate
+from polu_export.training.optimizers import Muon
+from tests.helpers import normal, write_folder
+
+FACTORY = """
+from torch import nn
+def net():
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 7))
+"""
+SMALL = {"device": "cpu", "batch_size": 16}
+
+
+@pytest.fixture
+def two_classes(data, tmp_path):
+    for split in ("train", "test"):
+        for old, new in (("red", "cherry"), ("blue", "sky")):
+            shutil.copytree(data / split / old, tmp_path / "two" / split / new)
+    return tmp_path / "two"
+
+
+def test_from_our_checkpoint_with_a_new_head(checkpoint, model, two_classes, tmp_path):
+    best = polu_export.train(two_classes, tmp_path / "run", init=checkpoint, **SMALL)
+    tuned = polu_export.load(best)
+    assert tuned.architecture.classes == ("cherry", "sky")
+    assert torch.equal(tuned.preprocess.mean, model.preprocess.mean)
+    assert evaluate(best, two_classes).top1 > 95
+
+
+def test_the_users_network_trains_converts_and_exports_without_its_code(
+    data, two_classes, tmp_path
+):
+    (code := tmp_path / "own.py").write_text(FACTORY)
+    first = polu_export.train(data, tmp_path / "first", model=f"{code}:net", epochs=4, **SMALL)
+    assert evaluate(first, data).top1 > 90
+
+    names = {}
+    exec(FACTORY, names)
+    torch.save(names["net"]().state_dict(), tmp_path / "own.pt")
+    options = {"model": f"{code}:net", "size": 16, "mean": 0.4, "std": 0.2, "activation": "polu"}
+    best = polu_export.train(
+        two_classes, tmp_path / "run", init=tmp_path / "own.pt", **options, **SMALL
+    )
+    code.unlink()
+    manifest = polu_export.export(best, out_dir=tmp_path / "p")
+    assert (manifest.variant, manifest.contract.mean) == ("signed", (0.4,))
+    assert Predictor(tmp_path / "p").predict(two_classes / "test/sky/0.png")[0].label == "sky"
+    again = polu_export.train(data, tmp_path / "again", init=best, epochs=2, **SMALL)
+    assert evaluate(again, data).top1 > 60
+
+
+def test_resuming_refuses_other_data(tmp_path):
+    polu_export.train(write_folder(tmp_path / "d", 8), tmp_path / "run", width=0.05, epochs=1)
+    shutil.copy(tmp_path / "d/red/0.png", tmp_path / "d/red/1.png")
+    with pytest.raises(PoluError, match="other data"):
+        polu_export.train(None, tmp_path / "run", resume=True)
+
+
+def test_batch_norm_is_right_after_a_short_run(data, tmp_path):
+    best = polu_export.train(data, tmp_path / "run", width=0.1, epochs=1, device="cpu")
+    assert polu_export.load(best).features.norm1.running_var.sub(1).abs().max() > 0.2
+
+
+def test_muon_takes_near_orthogonal_steps_downhill():
+    kernel = torch.nn.Parameter(torch.zeros(8, 4, 3, 3))
+    kernel.grad = torch.tensor(normal(8, 4, 3, 3)) * torch.logspace(-1, 0, 8)[:, None, None, None]
+    Muon([kernel], lr=0.5, weight_decay=0).step()
+    sizes = torch.linalg.svdvals(kernel.detach().flatten(1)) / 0.5
+    assert 0.6 < sizes.min() <= sizes.max() < 1.25
+    assert (kernel * kernel.grad).sum() < 0
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_training_takes_the_same_gradients():
+    layer, x = PoLU(4, 0.4, scale=2.0), torch.tensor(normal(8, 4, 5, 5), requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    eager, compiled = (
+        torch.autograd.grad(run(x).square().sum(), leaves)
+        for run in (layer, torch.compile(layer, fullgraph=True))
+    )
+    torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_compiled_run_learns(data, tmp_path, monkeypatch):
+    compiled, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *a, **k: compiled.append(1) or real(*a, **k))
+    best = polu_export.train(data, tmp_path / "run", width=0.05, epochs=6, compile=True, **SMALL)
+    assert (compiled, evaluate(best, data).top1 > 90) == ([1], True)
