@@ -109,7 +109,8 @@ def _by_graph(
         return model
     if not same_in_training:
         raise PoluError(
-            "forward() depends on self.training: pass an example, or give each activation its own module"
+            "forward() depends on self.training: pass an example, or give each activation its "
+            "own module"
         )
     for i, (node, layer) in enumerate(layers.items(), start=1):
         if not node.users:
