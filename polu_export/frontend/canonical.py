@@ -29,6 +29,8 @@ _EXACT_RULES = (
     rules.collapse_slice_rule,
     rules.collapse_slice2_rule,
     rules.materialize_reshape_shape_rule,
+    rules.no_op_dynamic_scatter_nd_rule,
+    rules.no_op_static_scatter_nd_rule,
     rules.matmul_add_to_gemm_rule,
     rules.fuse_pad_into_conv_rule,
     rules.fuse_batchnorm_into_conv_rule,

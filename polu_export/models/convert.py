@@ -86,7 +86,9 @@ def _converted(
         return model, _by_running(model.eval(), example, wanted, make)
     if example is not None:
         if in_training != traced.code:
-            return model, _by_running(model, example, wanted, make)
+            kinds = _by_running(model, example, wanted, make)
+            if any(map(wanted, kinds)):
+                return model, kinds
         with explained("the network does not run on the example"), torch.no_grad():
             ShapeProp(traced).propagate(example)
     kinds = Counter(filter(None, (_kind(traced, node) for node in traced.graph.nodes)))

@@ -2,7 +2,15 @@
 
 import onnx_ir as ir
 
-from polu_export.compiler.fast import input_scale, layout, lowering, pointwise, pooling, winograd
+from polu_export.compiler.fast import (
+    gelu,
+    input_scale,
+    layout,
+    lowering,
+    pointwise,
+    pooling,
+    winograd,
+)
 from polu_export.graph.rules import rewrites, transformed
 
 # What every faster file starts with.
@@ -14,6 +22,7 @@ FAST = (
     *SHARED,
     rewrites(pooling.ExtremesFirst),
     rewrites(input_scale.FoldInputScale),
+    rewrites(gelu.GeluOrder),
     WINOGRAD,
     rewrites(pointwise.PointwiseAsGemm),
     _SINK,

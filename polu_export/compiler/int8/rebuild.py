@@ -16,7 +16,6 @@ from polu_export.compiler.int8.tables import look_up
 from polu_export.compiler.int8.values import Values
 from polu_export.compiler.quantization import Quantization
 from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_layers
-from polu_export.graph.rules import transformed
 from polu_export.graph.tools import item_shape, set_input_shape, tidy
 
 
@@ -38,9 +37,10 @@ def build_int8(
             node.prepend(op.nodes)
     listed = builder.describe(decode_layers(model.metadata_props[LAYERS_KEY]))
     model.metadata_props[LAYERS_KEY] = encode_layers(listed)
+    tidy(model)
     if free_input is not None:
         set_input_shape(model, free_input)
-    return make_fast(transformed(model, [tidy]), compact)
+    return make_fast(model, compact)
 
 
 class _Builder:

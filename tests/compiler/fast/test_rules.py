@@ -1,10 +1,13 @@
 """Each rule keeps the function, fires where it is valid and nowhere else."""
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from polu_export.compiler.fast import input_scale, make_fast, pointwise, pooling, winograd
 from polu_export.graph.rules import rewrites, transformed
+from polu_export.graph.tools import serialize
 from tests.helpers import normal, op_types, parse, run
 
 A = np.linspace(0.2, 0.9, 4)[:, None, None]
@@ -126,3 +129,13 @@ def test_a_residual_chain_stays_channels_last():
     assert types.count("Transpose") == 2
     assert types[0] == types[-1] == "Transpose"
     assert not after.functions
+
+
+def test_gelu_takes_the_order_that_onnxruntime_fuses(tmp_path):
+    body = "d = Div(x, root) e = Erf(d) s = Add(e, one) h = Mul(half, s) y = Mul(x, h)"
+    model, x = parse(body, (5,), root=2**0.5, one=1.0, half=0.5), normal(3, 5)
+    np.testing.assert_allclose(run(fast := make_fast(model), x), run(model, x), atol=1e-6)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(serialize(fast), options)
+    assert op_types(ir.load(tmp_path / "fused.onnx")) == ["Gelu"]
