@@ -7,12 +7,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from polu_export.data.dataset import Dataset
 from polu_export.errors import PoluError
 from polu_export.models.nin import NIN
 from polu_export.training.hardware import Hardware
+from polu_export.training.head import fit_head
 from polu_export.training.images import Images, require_room
 from polu_export.training.loop import Loop
 from polu_export.training.objective import Objective
@@ -47,7 +48,7 @@ def fit(
         if hardware.rank == 0:
             stack.enter_context(hold_run(folder))
         torch.manual_seed(settings.seed)
-        model, new_head = _build(settings)
+        model, old_head = _build(settings)
         objective = Objective(model, settings, hardware.bfloat16)
         scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
         _require_memory(objective, batch // hardware.processes, hardware)
@@ -59,7 +60,7 @@ def fit(
         state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
         resumes = hardware.from_leader((folder / LAST).exists())
         if not resumes:
-            _initialize(objective.to(hardware.device), train, new_head)
+            _initialize(objective.to(hardware.device), train, old_head)
         stepper = Stepper(
             model, settings, hardware, _should_compile(settings, len(train), hardware)
         )
@@ -69,28 +70,28 @@ def fit(
         return loop.run(report)
 
 
-def _build(settings: Settings) -> tuple[nn.Module, bool]:
-    """The network, and whether its last layer must be fitted to the data."""
+def _build(settings: Settings) -> tuple[nn.Module, Tensor | None]:
+    """The network and, if its last layer must be fitted to the data, that layer's old rows."""
     if settings.start is None:
         assert settings.architecture
-        return NIN(settings.architecture), False
+        return NIN(settings.architecture), None
     from polu_export.training.transfer import prepare
 
-    model, new_head = prepare(settings)
+    model, old_head = prepare(settings)
     if settings.architecture is None:
         as_program(model, settings)  # If it cannot be stored, say so before the work.
-    return model, new_head
+    return model, old_head
 
 
-def _initialize(objective: Objective, train: Images, new_head: bool) -> None:
+def _initialize(objective: Objective, train: Images, old_head: Tensor | None) -> None:
     model, start = objective.model, objective.settings.start
     if isinstance(model, NIN) and not (start and start.init):
         model.preprocess.fit(train)
-    if new_head:
-        from polu_export.training.transfer import fit_head
-
+    if old_head is not None:
         batches = train.batches(torch.randperm(len(train))[:_HEAD_IMAGES], 16)
-        fit_head(model, ((objective.floats(x), y) for x, y in batches), objective.autocast)
+        fit_head(
+            model, old_head, ((objective.floats(x), y) for x, y in batches), objective.autocast
+        )
 
 
 def _require_memory(objective: Objective, batch: int, hardware: Hardware) -> None:

@@ -12,10 +12,12 @@ from polu_export.data.transform import Size, Transform
 from polu_export.errors import PoluError
 from polu_export.frontend.hints import HUB, Hints
 from polu_export.models.architecture import Architecture
+from polu_export.training.recipes import RECIPES
 from polu_export.training.settings import Settings, Start, make_settings
 from polu_export.util.options import given, spelled, take
 
 _POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope")
+_FULL_RATE_IMAGES = 1000
 _NIN_HINTS = ("resize", "interpolation", "stretch", "variant")
 
 
@@ -33,6 +35,9 @@ def plan(data: Data, dataset: Dataset, **options: Any) -> Settings:
         options |= given(hints) | {"size": size, "classes": dataset.classes}
     else:
         options |= _start(init, hints, dataset, options)
+    if recipe == "finetune":  # Larger steps would learn a few pictures by heart.
+        share = min(1, min(len(dataset), options.get("limit") or len(dataset)) / _FULL_RATE_IMAGES)
+        options.setdefault("learning_rate", RECIPES[recipe]["learning_rate"] * share**2)
     return make_settings(recipe, {"data": locate(data), **options})
 
 

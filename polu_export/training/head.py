@@ -1,0 +1,113 @@
+"""A network's last layer: finding it, and fitting a new one before anything else is trained."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from polu_export.errors import PoluError
+from polu_export.models.modes import set_mode
+
+# The weight of the old classes' logits beside the features, and the ridge times the images. The
+# first suits classes that resemble the old ones, and the second any others.
+_NEAR, _FAR = (1.5, 20.0), (0.0, 3.0)
+_FOLDS = 5
+
+
+class Pooled(nn.Module):
+    """The mean of a map's pixels or of a transformer's tokens."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3)) if x.dim() == 4 else x.mean(1) if x.dim() == 3 else x
+
+
+class _LastLayer(TorchFunctionMode):
+    """Watches a run for the last call that is given a matrix or a kernel."""
+
+    features: Tensor
+    weight: nn.Parameter | None = None
+    bias: nn.Parameter | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(args) > 1 and isinstance(args[1], nn.Parameter) and args[1].dim() > 1:
+            self.features, self.weight = args[:2]
+            self.bias = args[2] if args[2:] and isinstance(args[2], nn.Parameter) else None
+        return func(*args, **(kwargs or {}))
+
+
+def last_layer(network: nn.Module, x: Tensor) -> _LastLayer:
+    last = _LastLayer()
+    with last, torch.no_grad():
+        network(x)
+    if last.weight is None:
+        raise PoluError("the network has no last layer with weights")
+    return last
+
+
+def fit_head(
+    network: nn.Module,
+    old: Tensor,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    autocast: Callable[[], Any],
+) -> None:
+    """Logistic regression on the features, so that a random layer's gradients cannot spoil them.
+
+    `old` holds the rows of the last layer that the network had, if it had one.
+    """
+    set_mode(network, training=False)
+    rows, targets = [], []
+    for x, labels in batches:
+        with autocast():
+            last = last_layer(network, x)
+        rows.append(Pooled()(last.features.float()))
+        targets.append(labels)
+    assert last.weight is not None
+    features, labels, count = torch.cat(rows), torch.cat(targets), len(last.weight)
+    if features.shape[1] != last.weight[0].numel():  # A wide kernel keeps its random start.
+        return
+    centre = features.mean(0) if last.bias is not None else torch.zeros_like(features[0])
+    spread = (features - centre).square().mean().sqrt() + 1e-12
+    features, old = (features - centre) / spread, old.to(features)
+    old = old * features.norm() / ((features @ old.T).norm() + 1e-12)
+
+    def fit(kept: Tensor, share: float, ridge: float) -> tuple[Tensor, Tensor]:
+        basis = torch.cat([torch.eye(features.shape[1]).to(old), share * old])
+        weight, bias = _regress(features[kept] @ basis.T, labels[kept], count, ridge, last.bias)
+        return weight @ basis, bias
+
+    def errors(candidate: tuple[float, float]) -> int:
+        wrong = 0
+        for fold in range(min(_FOLDS, len(labels))):
+            weight, bias = fit(folds != fold, *candidate)
+            wrong += int(((features @ weight.T + bias).argmax(1) != labels)[folds == fold].sum())
+        return wrong
+
+    folds = torch.arange(len(labels), device=labels.device) % _FOLDS
+    # A difference of two points in so few images is chance, and the first then does better.
+    resembles = len(old) and errors(_NEAR) <= errors(_FAR) + 0.02 * len(labels)
+    weight, bias = fit(folds >= 0, *(_NEAR if resembles else _FAR))
+    last.weight.data.copy_((weight / spread).reshape(last.weight.shape))
+    if last.bias is not None:
+        last.bias.data.copy_(bias - weight @ centre / spread)
+
+
+def _regress(
+    features: Tensor, labels: Tensor, count: int, ridge: float, with_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    weight = features.new_zeros(count, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(count, requires_grad=with_bias is not None)
+    search = torch.optim.LBFGS([weight, bias], max_iter=40, line_search_fn="strong_wolfe")
+    penalty = ridge * features.shape[1] ** 0.5 / len(labels)
+
+    def loss() -> Tensor:
+        search.zero_grad()
+        total = functional.cross_entropy(features @ weight.T + bias, labels, label_smoothing=0.1)
+        total += penalty * weight.square().sum()
+        total.backward()
+        return total
+
+    search.step(loss)
+    return weight.data, bias.data
