@@ -31,6 +31,7 @@ _OTHERS = {
     "MaxPool", "Pad", "Softmax",
 }  # fmt: skip
 _KNOWN = ELEMENTWISE | MOVEMENTS | _REDUCTIONS.keys() | _OTHERS
+_LARGEST_WEIGHT = 2**29  # values
 _ADVICE = "export without --native"
 
 
@@ -40,7 +41,13 @@ def for_one_input(model: ir.Model, shape: Sequence[int]) -> ir.Model:
     def fix(copy: ir.Model) -> None:
         for _ in range(2):  # The sizes after a folded shape are found in the next round.
             set_input_shape(copy, ir.Shape([1, *shape]))
-            optimizer.fold_constants(copy, onnx_shape_inference=True)
+            optimizer.fold_constants(
+                copy,
+                onnx_shape_inference=True,
+                should_fold=lambda _: True,
+                input_size_limit=_LARGEST_WEIGHT,
+                output_size_limit=_LARGEST_WEIGHT,
+            )
 
     model = transformed(model, [Step(fix), tidy, SHARED[0]])
     if unknown := sorted({node.op_type for node in model.graph} - _KNOWN):

@@ -77,11 +77,14 @@ class RandomGraph:
 
     def pool(self):
         _, attributes, size = self.window()
-        attributes = attributes if "dilations=[1, 1]" in attributes else None
         kind = self.pick("MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, ")
-        if attributes:
-            plain = attributes.replace(" dilations=[1, 1],", "")
-            self.emit(f"{kind}{plain}>({self.x})", (self.shape[0], *size))
+        if "dilations=[1, 1]" in attributes:
+            attributes = attributes.replace(" dilations=[1, 1],", "")
+        elif min(self.shape[1:]) > 4:  # Every window then meets the image.
+            kind = "MaxPool<"
+        else:
+            return
+        self.emit(f"{kind}{attributes}>({self.x})", (self.shape[0], *size))
 
     def join(self):
         own = self.x
