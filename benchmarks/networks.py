@@ -43,7 +43,7 @@ class WherePoLU(nn.Module):
 
     def __init__(self, exponent: Tensor, mirrored: bool = False, axis: int = 1) -> None:
         super().__init__()
-        self.exponent, self.mirrored = nn.Parameter(exponent.detach()), mirrored
+        self.exponent, self.mirrored = nn.Parameter(exponent.detach().reshape(-1, 1, 1)), mirrored
         self.axis = axis
 
     def forward(self, x: Tensor) -> Tensor:

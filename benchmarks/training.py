@@ -43,6 +43,7 @@ def steps(hardware: Hardware) -> dict[str, Callable[[], object]]:
         "PoLU": ours("polu", hardware.can_compile),
         "ReLU": ours("relu", hardware.can_compile),
         "PoLU, not compiled": ours("polu", False),
+        "ReLU, not compiled": ours("relu", False),
         "torch.where PoLU, float32 eager": by_hand_step,
     }
 

@@ -1,8 +1,4 @@
-"""A package behind HTTP.
-
-POLU_PACKAGE=model_export gunicorn --preload -w 2 -k uvicorn_worker.UvicornWorker fastapi_app:app
-curl --data-binary @cat.jpg localhost:8000/predict
-"""
+"""The package in POLU_PACKAGE behind HTTP. docs/walkthrough.md shows how to start it."""
 
 import os
 

@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "sam
 SHORTER = {
     "train": "--epochs 1 --width 0.05 --device cpu",
     "compare": "--epochs 1 --width 0.05 --seeds 1 --experiment sharing --jobs 2 --device cpu",
+    "--init": "--epochs 1 --device cpu",
     "bench": "--seconds 0",
     "--int8": "--max-drop 100",
 }
@@ -29,9 +30,8 @@ def steps(page):
         for command in re.split(r"\n|&&", code.replace("\\\n", " ")):
             words = shlex.split(command, comments=True)
             if words and words[0].endswith("polu-export"):
-                yield words[1:] + [
-                    w for key in SHORTER if key in words for w in SHORTER[key].split()
-                ]
+                keys = ["--init"] if "--init" in words else SHORTER.keys() & words
+                yield words[1:] + [word for key in keys for word in SHORTER[key].split()]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -31,12 +32,24 @@ def read(name: str, hints: Hints) -> Source:
     return replace(source, origin=origin, any_size=True)
 
 
+def _hide_broken_torchvision() -> None:
+    """One that was built for another torch would break transformers, which can do without it."""
+    try:
+        import_module("torchvision")
+    except (RuntimeError, AttributeError, OSError):
+        sys.modules.update(dict.fromkeys(["torchvision", "timm"]))  # type: ignore[arg-type]
+    except ImportError:
+        pass
+
+
 def _library(name: str) -> Any:
+    _hide_broken_torchvision()
     try:
         return import_module(name)
     except ImportError as error:
-        missing = f"published models need {error.name or name}, which is not installed"
-        raise PoluError(f"{missing}: install polu-export[hub]") from None
+        missing = f"published models need {error.name or name}, which does not import"
+        also = ", with a torchvision that was built for this torch" * (name == "timm")
+        raise PoluError(f"{missing}: install polu-export[hub]{also}") from None
 
 
 def _download(name: str) -> tuple[Path, Origin]:

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -51,10 +52,11 @@ def test_fastapi_under_load_with_a_worker_killed(native_package, data, file):
     expected = [Predictor(native_package, file).predict(picture)[0] for picture in pictures]
     listener = socket.create_server(("127.0.0.1", 0), backlog=4 * CLIENTS)
     port, end = listener.getsockname()[1], float("inf")
-    command = "-m gunicorn --preload -w 2 -k uvicorn_worker.UvicornWorker --no-control-socket"
+    (command,) = re.findall(r" (gunicorn -.*)", (ROOT / "docs" / "walkthrough.md").read_text())
+    options = ["--no-control-socket", "-b", f"fd://{listener.fileno()}"]
     server = subprocess.Popen(
-        [sys.executable, *command.split(), "-b", f"fd://{listener.fileno()}", "fastapi_app:app"],
-        cwd=ROOT / "samples",
+        [sys.executable, "-m", *command.split(), *options],
+        cwd=ROOT,
         env=os.environ | {"POLU_PACKAGE": str(native_package), "POLU_FILE": file},
         pass_fds=[listener.fileno()],
     )

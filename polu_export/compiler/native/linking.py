@@ -11,7 +11,15 @@ from polu_export.compiler.native.program import Program
 from polu_export.compiler.native.toolchain import VARIANTS, Toolchain, run_tool
 from polu_export.package.contract import Contract
 
-_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-s", "-Wl,-z,defs,-z,noexecstack")
+_FLAGS = (
+    "-O2",
+    "-std=gnu11",
+    "-shared",
+    "-fPIC",
+    "-pthread",
+    "-s",
+    "-Wl,-z,defs,-z,noexecstack,-Bsymbolic",
+)
 _EXPORTS = "{ global: polu_*; local: *; };"
 
 

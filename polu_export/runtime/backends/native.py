@@ -1,18 +1,19 @@
 """Our own shared libraries. Loading one runs its code."""
 
 import ctypes
+import itertools
 import os
 import sys
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
 
-from polu_export.errors import PoluError
+from polu_export.errors import PoluError, explained
 from polu_export.graph.layers import Layer
 from polu_export.package.contract import Contract
 from polu_export.runtime.backends import DESCRIPTION, PROBE, require_cpu
@@ -22,6 +23,7 @@ from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
 Mode = Literal["run", "before", "after"]
 _ALL, _FINITE = 0xFFFFFFFF, 0x7F7FFFFF
 _PROBES = {"run": (_ALL, 0, _FINITE, 0), "before": (_ALL, 0, 0, 1), "after": (_ALL, 0, _FINITE, 1)}
+_COUNT = itertools.count(1)
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 
 
@@ -62,16 +64,17 @@ class _Loaded:
         built_for = _ELF_MACHINES.get(int.from_bytes(content[18:20], "little"), "an unknown CPU")
         if sys.platform != "linux" or built_for != os.uname().machine:
             raise PoluError(f"the native library is for Linux on {built_for}, not for this machine")
-        # It stays open, since the loader would take a reused number for a library that it has.
-        file = os.fdopen(os.memfd_create("model"), "wb")
-        try:
+        # The loader takes a path that it knows for a library that it has, so each is spelled anew.
+        detour = "".join({"0": "/", "1": "./"}[bit] for bit in f"{next(_COUNT):b}")
+        with (
+            explained("cannot load the native library"),
+            os.fdopen(os.memfd_create(""), "wb") as file,
+        ):
             file.write(content)
             file.flush()
-            self.calls = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
-        except OSError as error:
-            file.close()
-            raise PoluError(f"cannot load the native library: {error}") from error
-        weakref.finalize(self, _unload, self.calls._handle, file).atexit = False
+            self.calls = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+        unload = ctypes.CDLL(None).dlclose
+        weakref.finalize(self, unload, ctypes.c_void_p(self.calls._handle)).atexit = False
         pointer, self.content = ctypes.c_void_p, content
         self.calls.polu_run.argtypes = [pointer, pointer, ctypes.c_size_t, ctypes.c_int]
         self.calls.polu_step.argtypes = [ctypes.c_int, *[pointer] * 4]
@@ -83,11 +86,6 @@ class _Loaded:
     def require(self, code: int) -> None:
         if code:
             raise PoluError(f"the native library failed: {self.calls.polu_error(code).decode()}")
-
-
-def _unload(handle: int, file: BinaryIO) -> None:
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
-    file.close()
 
 
 # An engine opens one back end for each number of threads, and they share the library.

@@ -96,7 +96,7 @@ def test_two_activations_in_a_row():
     np.testing.assert_allclose(run(build_int8(*prepare(model, [x])), x), run(model, x), atol=0.15)
 
 
-def lopsided(spoiled):
+def lopsided(spoiled, factor=1e4):
     """A layer whose one huge, unused channel leaves no codes for the others."""
     layers = [layer for _ in range(4) for layer in (nn.Conv2d(3, 3, 1), nn.LeakyReLU(0.9))]
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
@@ -105,8 +105,8 @@ def lopsided(spoiled):
         nn.init.zeros_(layer.bias)
     network[-1].weight.data = network[-1].weight.data.flip(0)
     for i in spoiled:
-        layers[2 * i - 2].weight.data[0] *= 1e4
-        layers[2 * i].weight.data[:, 0] /= 1e4
+        layers[2 * i - 2].weight.data[0] *= factor
+        layers[2 * i].weight.data[:, 0] /= factor
     return network.eval()
 
 
@@ -116,6 +116,14 @@ def test_the_sensitive_layer_is_kept_in_float(data, images, tmp_path):
     ).int8
     assert result.kept_in_float == ("4",)
     assert result.images == 420
+    assert result.top1 >= result.float_top1 - 0.5 > 95
+
+
+def test_native_code_gives_the_sensitive_layer_16_bits(data, images, tmp_path):
+    options = {"int8": True, "native": True, "data": data, **UNIT}
+    manifest = polu_export.export(lopsided([2], 1000), images, tmp_path / "p", **options)
+    result = manifest.accuracy["native-int"]
+    assert result.kept_in_16_bits == ("4",)
     assert result.top1 >= result.float_top1 - 0.5 > 95
 
 
