@@ -114,7 +114,7 @@ class Dataset:
 
 def _loosely(name: str) -> str:
     # macOS stores the accents in a folder's name apart from their letters.
-    plain = unicodedata.normalize("NFC", name).casefold().replace("_", " ")
+    plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ")
     return str(int(name)) if name.isdecimal() else plain
 
 

@@ -41,7 +41,8 @@ def choose_tile(cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1) -> Tile
         if count // groups % vectors == 0 and rows <= height and columns <= width
         if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare
         <= cpu.registers
-        if rows * columns <= 16
+        # With more, LLVM keeps some sums in memory, at half the speed.
+        if rows * columns <= 16 and vectors * rows * columns <= cpu.registers * 3 // 4
     )
     return min(tiles, key=cost)
 
