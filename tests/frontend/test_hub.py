@@ -12,6 +12,10 @@ from PIL import Image
 import polu_export
 from polu_export import PoluError, Predictor
 from polu_export.data.synthetic import synthetic_inputs
+from polu_export.data.transform import Transform
+from polu_export.frontend.hints import Hints
+from polu_export.frontend.published import learn_preprocessing
+from polu_export.frontend.source import Source
 
 
 def assert_same_answers(source, package):
@@ -68,3 +72,13 @@ def test_a_model_by_name(tmp_path):
         40,
     )
     assert_same_answers("microsoft/resnet-50", tmp_path / "p")
+
+
+@pytest.mark.parametrize("round_down", [False, True])
+@pytest.mark.parametrize(("crop", "side"), [(224, 256), (224, 224), (224, 235), (32, 37), (63, 70)])
+def test_the_rounding_of_the_crop_is_learned(crop, side, round_down):
+    theirs = Transform.of((crop, crop), side, False, "bicubic", round_down)
+    found = learn_preprocessing(
+        Source(None), lambda image: theirs.read(image) / 255, [side], Hints()
+    )
+    assert found.transform == theirs
