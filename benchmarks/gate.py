@@ -51,9 +51,9 @@ def faults(checkpoint: Path, package: Path, seeds: int) -> None:
             found = result.first_fault
             counts.setdefault(fault.__name__.replace("_", " "), Counter()).update(
                 seeded=1,
-                caught=bool(result.problem),
-                located=bool(found and layer in (found.name, *found.includes)),
-                logits=bool(result.logits[0].problem),
+                caught=int(bool(result.problem)),
+                located=int(bool(found and layer in (found.name, *found.includes))),
+                logits=int(bool(result.logits[0].problem)),
             )
     rows = [
         [name, *(c[k] for k in ("seeded", "caught", "located", "logits"))]

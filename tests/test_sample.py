@@ -18,6 +18,6 @@ def test_it_is_accurate_and_exports_to_the_same_classes(cifar10, tmp_path):
     x = contract.from_pixels(pixels_of(dataset, (32, 32)))
     model = polu_export.load(SAMPLE).requires_grad_(False)
     expected = torch.cat([model(part) for part in torch.tensor(x).split(16)]).argmax(1).numpy()
-    assert (expected == dataset.labels).mean() >= 0.85
+    assert (expected == dataset.labels).mean() >= 0.9
     for file in ("onnx", "fast"):
         assert (polu_export.Predictor(tmp_path / "p", file).logits(x).argmax(1) == expected).all()
