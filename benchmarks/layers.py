@@ -48,7 +48,8 @@ def peak(instructions: str, dtype: str) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         source = _PROGRAM.format(turns=_TURNS, body=body).encode()
         subprocess.run(["cc", "-O2", "-xc", "-", "-o", f"{scratch}/peak"], input=source, check=True)
-        return products * _SUMS * _TURNS / float(subprocess.check_output(f"{scratch}/peak"))
+        seconds = min(float(subprocess.check_output(f"{scratch}/peak")) for _ in range(5))
+    return products * _SUMS * _TURNS / seconds
 
 
 @click.command(help=__doc__)
