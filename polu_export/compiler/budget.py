@@ -1,7 +1,8 @@
 """The accuracy that a lossy file may lose, and the search for a form that keeps within it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -43,7 +44,6 @@ class Budget:
     contract: Contract
     max_drop: float
     open_float: Callable[[], Engine]
-    _expected: list[Floats] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         most = min(MAX_HELD_OUT, 8 + _MAX_OUTPUTS // int(np.prod(self.contract.output_shape)))
@@ -58,12 +58,12 @@ class Budget:
             self.contract.to_floats, self.calibration.batches(transform, transform.chunk // 3 + 1)
         )
 
+    @cached_property
+    def _expected(self) -> Floats:
+        return self._run(self.open_float(), self.held_out, "Running the float model")
+
     def judge(self, engine: Engine) -> LossyResult:
-        if not self._expected:
-            self._expected.append(
-                self._run(self.open_float(), self.held_out, "Running the float model")
-            )
-        (expected,), actual = self._expected, self._run(engine, self.held_out, "Judging accuracy")
+        expected, actual = self._expected, self._run(engine, self.held_out, "Judging accuracy")
         agreement = 100 * float(np.mean(self.contract.same_answers(actual, expected)))
         return LossyResult(
             len(actual), agreement, self._top1(expected), self._top1(actual), self.max_drop

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import TapeBuilder
 
-from polu_export.compiler.fast import FAST, WINOGRAD
+from polu_export.compiler.fast import make_fast
 from polu_export.compiler.job import Built, Job
 from polu_export.graph.rules import Step, transformed
 from polu_export.graph.tools import constant, literal, tidy
@@ -21,24 +21,21 @@ _LARGEST = 2.0**15  # Each tensor is scaled to reach this, by a power of two, wh
 
 
 def _halve_weights(model: ir.Model) -> None:
-    done: set[ir.Value] = set()
     for node in [node for node in model.graph if node.op_type in _WEIGHTED]:
         for value in node.inputs[:2]:
             weights = constant(value)
-            if value and value not in done and weights is not None and weights.dtype == np.float32:
+            if value and weights is not None and weights.dtype == np.float32:
                 op: Any = TapeBuilder()
                 exponent = np.frexp(np.abs(weights).max(initial=0) / _LARGEST)[1].clip(-100, 100)
                 halves = literal(op, np.ldexp(weights, -exponent), np.float16)
                 widened = op.Mul(op.Cast(halves, to=ir.DataType.FLOAT), literal(op, 2.0**exponent))
                 model.graph[0].prepend(op.nodes)
                 value.replace_all_uses_with(widened)
-                done.add(widened)
 
 
 def halve(model: ir.Model) -> ir.Model:
     """Winograd's kernels are left out: they are larger, and would magnify the rounding."""
-    steps = [step for step in FAST if step is not WINOGRAD]
-    return transformed(model, [*steps, Step(_halve_weights), tidy])
+    return transformed(make_fast(model, compact=True), [Step(_halve_weights), tidy])
 
 
 def build(job: Job, artifact: Artifact) -> Built:

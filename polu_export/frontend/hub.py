@@ -22,6 +22,7 @@ _CONFIGURATION = ["config.json", "preprocessor_config.json", "processor_config.j
 
 def read(name: str, hints: Hints) -> Source:
     """Only the `hf:` prefix reaches the network. No Python file is fetched or run."""
+    _hide_broken_torchvision()
     folder, origin = _download(name) if name.startswith(HUB) else (Path(name), Origin())
     with explained(f"cannot load {name}"), torch.random.fork_rng([]):
         config = json.loads((folder / "config.json").read_text("utf-8-sig"))
@@ -43,7 +44,6 @@ def _hide_broken_torchvision() -> None:
 
 
 def _library(name: str) -> Any:
-    _hide_broken_torchvision()
     try:
         return import_module(name)
     except ImportError as error:

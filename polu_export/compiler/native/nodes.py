@@ -9,7 +9,6 @@ from polu_export.compiler.native.specs import Core, Power, Shape
 from polu_export.util.arrays import Array
 
 INPUT, OUTPUT, CONSTANT, PACKED, CORE = "input", "output", "constant", "packed", "core"
-_NOT_ELEMENTWISE = (INPUT, OUTPUT, CONSTANT, PACKED, CORE)
 
 
 @dataclass(eq=False)
@@ -27,10 +26,6 @@ class Node:
     narrow: bool = False  # whether its few channels are stored without padding
     name: str | None = None  # of the ONNX value
     work: int = 0  # multiplications
-
-    @property
-    def is_elementwise(self) -> bool:
-        return self.kind not in _NOT_ELEMENTWISE
 
 
 def fixed(values: Any) -> Node:
