@@ -34,17 +34,20 @@ def polu(
     return (y if log_scale is None else y * (-log_scale).exp()).to(x.dtype)
 
 
+def _is_traced() -> bool:
+    # Not `is_exporting()`, which torch 2.11 makes true under `torch.compile` as well.
+    return torch.jit.is_tracing() or torch.compiler._is_exporting_flag  # type: ignore[attr-defined, no-untyped-call]
+
+
 def _is_recorded() -> bool:
     """Whether a tracer or a transform is making a copy of this call that may be trained."""
-    traced = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
-    if traced:
+    if _is_traced():
         return not torch.onnx.is_in_onnx_export()
     return torch._C._are_functorch_transforms_active()
 
 
 def _is_training() -> bool:
-    traced = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
-    return torch.is_grad_enabled() and not traced and not _is_recorded()
+    return torch.is_grad_enabled() and not _is_traced() and not _is_recorded()
 
 
 def _with_cap(x: Tensor, exponent: Tensor, sign: float, max_slope: float) -> Tensor:
@@ -106,7 +109,8 @@ class _Fused(torch.autograd.Function):
         parts = []
         for (part,) in _chunks(exponent, x):
             negated, _, _, power = _power(part, exponent, log_gain)
-            parts.append(part.relu().add_(_below_zero(power, negated).to(x.dtype), alpha=sign))
+            # Not in place: compiled by torch 2.11, such a result would pass no gradient back.
+            parts.append(part.relu().add(_below_zero(power, negated).to(x.dtype), alpha=sign))
         return torch.cat(parts) if parts[1:] else parts[0]
 
     @staticmethod

@@ -148,3 +148,10 @@ def test_a_copy_that_can_be_trained_keeps_the_cap(tool):
 def test_second_derivatives():
     x = torch.tensor([[-2.0, -0.5, 1.5]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(PoLU(3, 0.7, max_slope=None).double(), x)
+
+
+def test_torch_compile_is_given_the_fused_form():
+    graphs = []
+    compiled = torch.compile(PoLU(3), backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.ones(2, 3, requires_grad=True))
+    assert ["autograd_function_apply" in graph.code for graph in graphs] == [True]
