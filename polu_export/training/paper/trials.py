@@ -103,6 +103,7 @@ def _run_trial(setup: _Setup, trial: Trial) -> Outcome | None:
         return None
     folder, (name, augment) = setup.folder / trial.name, COLUMNS[trial.column]
     torch.set_num_threads(setup.threads)
+    os.environ["OMP_NUM_THREADS"] = str(setup.threads)  # Reading pictures follows this.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # So that killing a trial leaves no helpers.
     dataset = open_dataset(setup.data[name], "train")
     if not (folder / SETTINGS).exists():
