@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from polu_export.data.dataset import Dataset
 from polu_export.errors import PoluError
+from polu_export.models.devices import move
 from polu_export.models.nin import NIN
 from polu_export.training.hardware import Hardware
 from polu_export.training.head import fit_head
@@ -53,6 +54,7 @@ def fit(
         scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
         _require_memory(objective, batch // hardware.processes, hardware)
         require_room(len(dataset), settings.contract, scratch)
+        move(model, hardware.device)
         validation, train = (
             stack.enter_context(closing(Images(part, settings.contract, hardware.device, scratch)))
             for part in parts
@@ -60,7 +62,7 @@ def fit(
         state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
         resumes = hardware.from_leader((folder / LAST).exists())
         if not resumes:
-            _initialize(objective.to(hardware.device), train, old_head)
+            _initialize(objective, train, old_head)
         stepper = Stepper(
             model, settings, hardware, _should_compile(settings, len(train), hardware)
         )

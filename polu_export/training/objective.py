@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from polu_export.models.devices import move
 from polu_export.models.nin import NIN
 from polu_export.package.contract import LUMA
 from polu_export.training.augment import crop_and_flip
@@ -71,7 +72,7 @@ class Objective(nn.Module):
         """What a step keeps for its backward pass, worked out without any memory; 0 if unknown."""
         sizes = []
         with suppress(Exception), torch.enable_grad():
-            ghost = copy.deepcopy(self.model).to("meta")
+            ghost = move(copy.deepcopy(self.model), "meta")
             with torch.autograd.graph.saved_tensors_hooks(
                 lambda t: sizes.append(t.numel()), torch.as_tensor
             ):

@@ -10,6 +10,7 @@ from torch import nn
 from polu_export.errors import PoluError, explained
 from polu_export.formats.pt2 import dump_pt2
 from polu_export.models import checkpoint
+from polu_export.models.devices import move
 from polu_export.models.modes import set_mode
 from polu_export.package.contract import CONTRACT_KEY
 from polu_export.training.hardware import Hardware
@@ -33,7 +34,8 @@ class State(msgspec.Struct):
 def as_program(model: nn.Module, settings: Settings) -> bytes:
     from polu_export.frontend.programs import export_program
 
-    contract, plain = settings.contract, set_mode(copy.deepcopy(model).cpu(), training=False)
+    contract = settings.contract
+    plain = set_mode(move(copy.deepcopy(model), "cpu"), training=False)
     for parameter in plain.parameters():
         parameter.data = parameter.data.contiguous()
     with explained("the trained network could not be stored without its code"):

@@ -22,7 +22,7 @@ class Stepper:
     def __init__(
         self, model: nn.Module, settings: Settings, hardware: Hardware, compiled: bool
     ) -> None:
-        self.objective = Objective(model.to(hardware.device), settings, hardware.bfloat16)
+        self.objective = Objective(model, settings, hardware.bfloat16)
         if not isinstance(model, NIN) and not self._takes_channels_last(hardware.device):
             self.objective.layout = torch.contiguous_format
         for kernel in (p for p in model.parameters() if p.dim() == 4):
