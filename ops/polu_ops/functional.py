@@ -25,6 +25,8 @@ def polu(
         if _is_training():
             return _trainable(x, exponent, log_scale, sign, max_slope)
         capped = _is_recorded()
+    if log_scale is not None and log_scale.element_size() < 4:
+        log_scale = log_scale.float()  # The scale itself may not fit in float16.
     scaled = x if log_scale is None else x * log_scale.exp()
     if capped and max_slope < float("inf"):
         y = _with_cap(scaled, exponent, sign, max_slope)

@@ -17,8 +17,9 @@ from polu_export.errors import PoluError, explained, one_line
 from polu_export.models.activations import RECTIFIERS, Calls, function_kind, module_kind
 from polu_ops.module import PoLU
 
-# The negative branch starts at s^(a - 1) of its size: a quarter of a percent for a = 0.5.
-START_SCALE = math.exp(12)
+# The negative branch starts at s^(a - 1) of its size. At e^-6, a ResNet-18's features moved by 15%.
+_LOG_START_GAIN = -10
+_LARGEST_EXPONENT = 0.75  # s is then e^40. Much more, and s x would overflow float32.
 _KEEP_WIDTH = (
     nn.Identity, nn.Dropout, nn.Dropout2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, PoLU,
     functional.max_pool2d, functional.avg_pool2d, functional.dropout,
@@ -48,7 +49,10 @@ def convert(
     model = copy.deepcopy(model)
     device = next((parameter.device for parameter in model.parameters()), None)
     modes = {module: module.training for module in model.modules()}
-    options = ({"scale": START_SCALE, "max_slope": 1.0} if keep_answers else {}) | options
+    if keep_answers:
+        options.setdefault("max_slope", 1.0)
+        if "scale" not in options:
+            options["scale"] = _start_scale(options.get("exponent", 0.5))
 
     def make(kind: str, channels: int, axis: int) -> nn.Module:
         settings: dict[str, Any] = {"axis": axis} | options
@@ -70,6 +74,15 @@ def convert(
     if left:
         warnings.warn(f"convert left {left} as they are: {why}", stacklevel=2)
     return result
+
+
+def _start_scale(exponent: float) -> float:
+    if exponent > _LARGEST_EXPONENT:
+        raise PoluError(
+            f"PoLU can start as ReLU only with an exponent of at most {_LARGEST_EXPONENT}, "
+            f"not {exponent}"
+        )
+    return math.exp(_LOG_START_GAIN / (exponent - 1))
 
 
 def _converted(

@@ -60,3 +60,25 @@ def test_functions_are_replaced_in_a_network_that_depends_on_its_mode():
     converted = convert(Outer(), X)
     assert len(converted.block.polu1.exponent) == 5
     torch.testing.assert_close(converted(X), 2 * converted.eval()(X))
+
+
+@pytest.mark.parametrize("exponent", [0.25, 0.5, 0.75])
+def test_small_activations_keep_their_answers_with_any_exponent(exponent):
+    """A power stands out most near zero, and published ResNets have layers of about 0.1."""
+    source = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.ReLU())
+    expected, found = source(X / 50), convert(source, exponent=exponent)(X / 50)
+    assert (found - expected).norm() < 3e-4 * expected.norm()
+
+
+def test_an_exponent_that_cannot_start_as_relu_is_refused():
+    with pytest.raises(PoluError, match=r"exponent of at most 0\.75"):
+        convert(network(nn.ReLU()), exponent=0.9)
+    assert convert(network(nn.ReLU()), exponent=0.9, keep_answers=False)[1].log_scale is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_converted_network_runs_in_16_bits(dtype):
+    source = network(nn.ReLU(), nn.ReLU())
+    with torch.no_grad():
+        found = convert(source).to(dtype)(X.to(dtype))
+        torch.testing.assert_close(found.float(), source(X), atol=0.03, rtol=0)
