@@ -7,15 +7,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
 from polu_export.data.dataset import Dataset
 from polu_export.errors import PoluError
 from polu_export.models.devices import move
 from polu_export.models.nin import NIN
 from polu_export.training.hardware import Hardware
-from polu_export.training.head import fit_head
 from polu_export.training.images import Images, require_room
+from polu_export.training.initial import Prepared, initialize
 from polu_export.training.loop import Loop
 from polu_export.training.objective import Objective
 from polu_export.training.run import LAST, Epoch, hold_run
@@ -25,7 +24,6 @@ from polu_export.training.step import Stepper
 from polu_export.util.machine import usable_memory
 
 MAX_VALIDATION = 2000
-_HEAD_IMAGES = 2048
 # Compiling takes about a minute, which this many full-width 32x32 images repay.
 _COMPILE_FROM = {"cpu": 50_000, "cuda": 1_000_000}
 _SMALL_BATCH = 2**17  # pixels: no network's step on so few needs to be sized first
@@ -49,7 +47,8 @@ def fit(
         if hardware.rank == 0:
             stack.enter_context(hold_run(folder))
         torch.manual_seed(settings.seed)
-        model, old_head = _build(settings)
+        prepared = _build(settings)
+        model = prepared.network
         objective = Objective(model, settings, hardware.bfloat16)
         scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
         _require_memory(objective, batch // hardware.processes, hardware)
@@ -62,7 +61,7 @@ def fit(
         state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
         resumes = hardware.from_leader((folder / LAST).exists())
         if not resumes:
-            _initialize(objective, train, old_head)
+            initialize(prepared, objective, train)
         stepper = Stepper(
             model, settings, hardware, _should_compile(settings, len(train), hardware)
         )
@@ -72,28 +71,16 @@ def fit(
         return loop.run(report)
 
 
-def _build(settings: Settings) -> tuple[nn.Module, Tensor | None]:
-    """The network and, if its last layer must be fitted to the data, that layer's old rows."""
+def _build(settings: Settings) -> Prepared:
     if settings.start is None:
         assert settings.architecture
-        return NIN(settings.architecture), None
+        return Prepared(NIN(settings.architecture))
     from polu_export.training.transfer import prepare
 
-    model, old_head = prepare(settings)
+    prepared = prepare(settings)
     if settings.architecture is None:
-        as_program(model, settings)  # If it cannot be stored, say so before the work.
-    return model, old_head
-
-
-def _initialize(objective: Objective, train: Images, old_head: Tensor | None) -> None:
-    model, start = objective.model, objective.settings.start
-    if isinstance(model, NIN) and not (start and start.init):
-        model.preprocess.fit(train)
-    if old_head is not None:
-        batches = train.batches(torch.randperm(len(train))[:_HEAD_IMAGES], 16)
-        fit_head(
-            model, old_head, ((objective.floats(x), y) for x, y in batches), objective.autocast
-        )
+        as_program(prepared.network, settings)  # If it cannot be stored, say so before the work.
+    return prepared
 
 
 def _require_memory(objective: Objective, batch: int, hardware: Hardware) -> None:

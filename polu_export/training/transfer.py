@@ -16,6 +16,7 @@ from polu_export.frontend.torch_ends import Adapted
 from polu_export.models.convert import convert
 from polu_export.models.nin import NIN
 from polu_export.training.head import Pooled, last_layer
+from polu_export.training.initial import Prepared
 from polu_export.training.settings import Settings
 from polu_ops.module import PoLU
 
@@ -34,16 +35,18 @@ def open_start(init: Data | None, hints: Hints) -> Source:
     return source
 
 
-def prepare(settings: Settings) -> tuple[nn.Module, Tensor | None]:
-    """The network with one output for each class and, if that layer is unfitted, its old rows."""
+def prepare(settings: Settings) -> Prepared:
+    """The network with one output for each class."""
     start, contract = settings.start, settings.contract
     assert start and contract.classes
     hints = Hints(**{k: tuple(v) if isinstance(v, list) else v for k, v in start.hints.items()})  # type: ignore[arg-type]
     source, example = open_start(start.init, hints), torch.full((2, *contract.shape), 0.5)
     network = source.network
     assert isinstance(network, nn.Module)
-    if start.to_polu:
+    converted = []
+    if start.to_polu and not _polus(network):
         network = _with_polu(network, example, start.to_polu)
+        converted = _polus(network) if start.to_polu["keep_answers"] else []
     with torch.no_grad():
         output = network(example)
     own, count = source.classes.names if source.classes else (), len(contract.classes)
@@ -60,14 +63,16 @@ def prepare(settings: Settings) -> tuple[nn.Module, Tensor | None]:
         old = None if fitted else replaced
     if isinstance(network, NIN) and settings.architecture:
         network.architecture = settings.architecture
-    return network.requires_grad_(), None if start.init is None else old
+    return Prepared(network.requires_grad_(), None if start.init is None else old, converted)
+
+
+def _polus(network: nn.Module) -> list[PoLU]:
+    return [module for module in network.modules() if isinstance(module, PoLU)]
 
 
 def _with_polu(network: nn.Module, example: Tensor, options: dict[str, Any]) -> nn.Module:
     if isinstance(network, Adapted):
         network.wrapped_network = _with_polu(network.wrapped_network, example, options)
-        return network
-    if any(isinstance(module, PoLU) for module in network.modules()):
         return network
     return convert(network, example, **options)
 

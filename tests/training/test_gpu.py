@@ -1,11 +1,12 @@
 """Training on CUDA. These are the only tests that need a GPU."""
 
+import runpy
+
 import pytest
 import torch
 
 import polu_export
 from polu_export.api.evaluate import evaluate
-from polu_export.training import loop
 from tests.training.test_transfer import FACTORY
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -19,13 +20,12 @@ def test_a_run_learns_and_its_result_opens_on_the_cpu(data, tmp_path, compiled):
 
 
 @pytest.mark.parametrize("recipe", ["long", "paper"])
-def test_resuming_ends_with_the_same_weights(data, tmp_path, monkeypatch, recipe):
+def test_resuming_ends_with_the_same_weights(data, tmp_path, recipe):
     def interrupt(epoch):
         raise KeyboardInterrupt
 
     options = SMALL | {"recipe": recipe, "width": 0.1, "epochs": 3}
     polu_export.train(data, tmp_path / "whole", **options)
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         polu_export.train(data, tmp_path / "broken", report=interrupt, **options)
     polu_export.train(None, tmp_path / "broken", resume=True, device="cuda")
@@ -35,9 +35,7 @@ def test_resuming_ends_with_the_same_weights(data, tmp_path, monkeypatch, recipe
 
 def test_the_users_network_is_fine_tuned_with_polu_and_then_again(data, tmp_path):
     (code := tmp_path / "own.py").write_text(FACTORY)
-    names = {}
-    exec(FACTORY, names)
-    torch.save(names["net"]().state_dict(), tmp_path / "own.pt")
+    torch.save(runpy.run_path(str(code))["net"]().state_dict(), tmp_path / "own.pt")
     options = {"model": f"{code}:net", "size": 16, "mean": 0.4, "std": 0.2, "activation": "polu"}
     best = polu_export.train(data, tmp_path / "run", init=tmp_path / "own.pt", **options, **SMALL)
     again = polu_export.train(data, tmp_path / "again", init=best, epochs=2, **SMALL)

@@ -1,15 +1,19 @@
 """Fine-tuning, and training the user's own network."""
 
+import runpy
 import shutil
 
 import pytest
 import torch
+from torch import nn
 
 import polu_export
-from polu_export import PoLU, PoluError, Predictor
+from polu_export import PoLU, PoluError, Predictor, convert
 from polu_export.api.evaluate import evaluate
+from polu_export.api.inspect import describe
+from polu_export.training.branches import open_branches
 from polu_export.training.optimizers import Muon
-from tests.helpers import normal, write_folder
+from tests.helpers import UNIT, normal, write_folder
 
 FACTORY = """
 from torch import nn
@@ -43,9 +47,7 @@ def test_the_users_network_trains_converts_and_exports_without_its_code(
     first = polu_export.train(data, tmp_path / "first", model=f"{code}:net", epochs=4, **SMALL)
     assert evaluate(first, data).top1 > 90
 
-    names = {}
-    exec(FACTORY, names)
-    torch.save(names["net"]().state_dict(), tmp_path / "own.pt")
+    torch.save(runpy.run_path(str(code))["net"]().state_dict(), tmp_path / "own.pt")
     options = {"model": f"{code}:net", "size": 16, "mean": 0.4, "std": 0.2, "activation": "polu"}
     best = polu_export.train(
         two_classes, tmp_path / "run", init=tmp_path / "own.pt", **options, **SMALL
@@ -96,3 +98,37 @@ def test_a_compiled_run_learns(data, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compiled.append(1) or real(*a, **k))
     best = polu_export.train(data, tmp_path / "run", width=0.05, epochs=6, compile=True, **SMALL)
     assert (compiled, evaluate(best, data).top1 > 90) == ([1], True)
+
+
+BLIND = """
+from torch import nn
+def net():
+    first = nn.Conv2d(3, 4, 1, bias=False)
+    first.weight.data.zero_()[:3, :, 0, 0].fill_diagonal_(-1)
+    first.weight.data[3] = 0.2
+    return nn.Sequential(first, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 7))
+"""
+
+
+def test_the_negative_branch_is_learned_where_only_it_sees_the_class(data, tmp_path):
+    """Colour reaches only channels that ReLU cuts off. The fourth channel sees brightness."""
+    (code := tmp_path / "blind.py").write_text(BLIND)
+    torch.save(runpy.run_path(str(code))["net"]().state_dict(), tmp_path / "blind.pt")
+    options = {"init": tmp_path / "blind.pt", "model": f"{code}:net", "size": 16, **UNIT, **SMALL}
+    options |= {"epochs": 15}
+    own = polu_export.train(data, tmp_path / "own", **options)
+    polu = polu_export.train(data, tmp_path / "polu", activation="polu", **options)
+    assert evaluate(own, data).top1 < 50 < 90 < evaluate(polu, data).top1
+    assert describe(polu).exponents[0].negative_share > 0.15
+
+
+@pytest.mark.parametrize(("new_head", "drift"), [(False, 0.1), (True, 0.8)])
+def test_branches_open_as_far_as_the_features_may_move(new_head, drift):
+    torch.manual_seed(0)
+    layers = [m for _ in range(6) for m in (nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.ReLU())]
+    body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network, x = convert(nn.Sequential(body, nn.Linear(8, 2))), torch.tensor(normal(16, 8, 8, 8))
+    open_branches(network, list(network[0][1:12:2]), x, new_head)
+    before, after = body(x), network[0](x)
+    moved = (after - before).norm() / (before - before.mean(0)).norm()
+    assert moved.item() == pytest.approx(drift, rel=0.05)
