@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from polu_export.frontend.factory import build
+from polu_export.training.paper.report import write_report
+from polu_export.training.paper.trials import read_outcomes
 from tests.helpers import ROOT, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "samples" / "README.md"]
@@ -67,3 +69,9 @@ def test_links_lead_somewhere(page):
 def test_ci_runs_the_readmes_test_command():
     (command,) = (line for line in PAGES[0].read_text().splitlines() if line.endswith("bin/pytest"))
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_comparisons_tables_follow_from_its_recorded_runs(tmp_path):
+    folder = ROOT / "docs" / "comparison"
+    tables = write_report(tmp_path, read_outcomes(folder), {"recipe": "paper"})
+    assert tables.read_text() == (folder / "README.md").read_text()

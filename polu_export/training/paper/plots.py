@@ -42,8 +42,10 @@ def _shapes() -> Figure:
 
 
 def _curves(outcomes: list[Outcome]) -> Figure:
+    columns = [column for column in COLUMNS if any(o.column == column for o in outcomes)]
     figure = Figure((9, 6), layout="constrained")
-    for axes, column in zip(figure.subplots(2, 2).flat, COLUMNS, strict=True):
+    for place, column in enumerate(columns, start=1):
+        axes = figure.add_subplot((len(columns) + 1) // 2, min(2, len(columns)), place)
         axes.set(title=column, xlabel="epoch", ylabel="error, %")
         lowest = 100.0
         for i, network in enumerate(ACTIVATIONS):
@@ -61,7 +63,8 @@ def _exponents(outcomes: list[Outcome]) -> Figure:
     figure = Figure((6, 4), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel="layer", ylabel="mean exponent")
-    for network in ("polu", "shared"):
+    axes.axhline(0.5, color="grey", linestyle="--", label="at the start")
+    for network in ("polu", "shared", "mirrored"):
         for column in COLUMNS:
             runs = [o.exponents for o in outcomes if (o.network, o.column) == (network, column)]
             if runs:

@@ -19,19 +19,19 @@ from polu_export.util.markdown import table
 
 
 def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any]) -> Path:
-    def cell(network: str, column: str) -> str:
-        return _summary(o for o in outcomes if (o.network, o.column) == (network, column))
+    def runs(network: str, column: str = ABLATED_ON) -> list[Outcome]:
+        return [o for o in outcomes if (o.network, o.column) == (network, column)]
 
     main = []
     for network in ACTIVATIONS:
         title = NETWORKS[network][0]
-        main.append([title, *(cell(network, column) for column in COLUMNS)])
+        main.append([title, *(_summary(runs(network, column)) for column in COLUMNS)])
         if network in PAPER:
             main.append(
                 [f"*{title}, in the paper*", *(f"*{error:.2f}*" for error in PAPER[network])]
             )
     others = [network for network in NETWORKS if network == "polu" or network not in ACTIVATIONS]
-    ablations = [[NETWORKS[network][0], cell(network, ABLATED_ON)] for network in others]
+    ablations = [[NETWORKS[n][0], _summary(runs(n)), _exponents(runs(n))] for n in others]
     sections = [
         "# Comparison",
         "Top-1 test error in percent at the epoch that did best on validation. With several seeds: "
@@ -39,7 +39,7 @@ def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any])
         + ", ".join(f"{name} {value}" for name, value in options.items())
         + ".",
         table(["activation", *COLUMNS], main),
-        table(["network", ABLATED_ON], ablations),
+        table(["network", ABLATED_ON, "layers' mean exponents"], ablations),
         *(f"![{title}]({name})" for name, title in draw_plots(folder, outcomes)),
     ]
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
@@ -56,3 +56,8 @@ def _summary(outcomes: Iterable[Outcome]) -> str:
     if len(errors) < len(runs):
         parts.append(f"{len(runs) - len(errors)} of {len(runs)} diverged")
     return ", ".join(parts) or "not run"
+
+
+def _exponents(outcomes: Iterable[Outcome]) -> str:
+    means = sorted(mean for outcome in outcomes for mean in outcome.exponents)
+    return " to ".join(dict.fromkeys(f"{mean:.3f}" for mean in means[:1] + means[-1:]))

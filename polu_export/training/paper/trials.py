@@ -91,10 +91,13 @@ def compare(
         raise
     finally:
         pool.shutdown(cancel_futures=True)
-        files = sorted(folder.glob(f"*/{_OUTCOME}"))
-        outcomes = [msgspec.json.decode(file.read_bytes(), type=Outcome) for file in files]
-        tables = write_report(folder, outcomes, options)
+        tables = write_report(folder, read_outcomes(folder), options)
     return tables, left
+
+
+def read_outcomes(folder: Path) -> list[Outcome]:
+    files = sorted(folder.glob(f"*/{_OUTCOME}"))
+    return [msgspec.json.decode(file.read_bytes(), type=Outcome) for file in files]
 
 
 def _run_trial(setup: _Setup, trial: Trial) -> Outcome | None:
