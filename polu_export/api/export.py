@@ -30,7 +30,7 @@ from polu_export.package.artifacts import FAST, FLAGS, PLAIN, Artifact, chosen
 from polu_export.package.contract import Contract
 from polu_export.package.manifest import GOLDEN, MANIFEST, README, File, Manifest
 from polu_export.package.readme import package_readme
-from polu_export.package.results import Report
+from polu_export.package.results import LossyResult, Report
 from polu_export.package.write import staged
 from polu_export.parity.gate import Gate, make_real
 from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, own_golden
@@ -118,7 +118,7 @@ class _Writer:
     def __init__(self, folder: Path, gate: Gate, goldens: Goldens) -> None:
         self.folder, self.gate, self.goldens = folder, gate, goldens
         self.files: dict[str, File] = {}
-        self.built: dict[Artifact, Built] = {}
+        self.accuracy: dict[str, LossyResult] = {}
         self.held_to: dict[Artifact, Goldens] = {}
         self.report = Report(gate.reference.name, CPU, ())
 
@@ -153,13 +153,16 @@ class _Writer:
         self._write({artifact.name: built.content} | built.companions)
         if for_triton and artifact.layers == "graph" and artifact is not PLAIN:
             self._write(triton.repository(artifact, built.content, job.contract))
-        self.built[artifact], self.held_to[artifact] = Built(b"", built.accuracy), goldens
+        self.held_to[artifact] = goldens
+        if built.accuracy:
+            self.accuracy[artifact.key] = built.accuracy
         files = (*self.report.files, msgspec.structs.replace(result, seconds=0.0, sha256=None))
         self.report = msgspec.structs.replace(self.report, files=files)
 
     def finish(self, traced: Traced, job: SourceJob) -> Manifest:
         record = dump_record(self.goldens, self.held_to, self.gate.fingerprints or {}, job.contract)
-        self._write({GOLDEN: record, README: package_readme([*self.built], job.contract).encode()})
+        readme = package_readme([*self.held_to], job.contract)
+        self._write({GOLDEN: record, README: readme.encode()})
         manifest = Manifest(
             written_with=versions(),
             source=job.source.origin,
@@ -168,7 +171,7 @@ class _Writer:
             architecture=msgspec.to_builtins(job.source.architecture),
             near_misses=tuple(traced.canonical.near_misses),
             files=self.files,
-            accuracy={a.key: built.accuracy for a, built in self.built.items() if built.accuracy},
+            accuracy=self.accuracy,
             parity=self.report,
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
+import msgspec
 import numpy as np
 
 from polu_export.data.dataset import Dataset
 from polu_export.data.open import Data, open_dataset
 from polu_export.errors import MismatchError, PoluError
+from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import LossyResult
-from polu_export.runtime.engine import Engine
+from polu_export.runtime.engine import Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset, top_classes
 from polu_export.util.arrays import Floats
 
@@ -78,20 +81,28 @@ class Budget:
         return result
 
     def search(
-        self, layers: Sequence[str], most: int, load: Callable[[Sequence[str]], Engine]
-    ) -> tuple[list[str], LossyResult]:
-        """The layers to spare, and the result. `load` opens a model with the given ones narrowed.
+        self,
+        artifact: Artifact,
+        layers: Sequence[str],
+        most: int,
+        make: Callable[[Sequence[str]], bytes],
+        kept: Literal["kept_in_float", "kept_in_16_bits"],
+    ) -> tuple[bytes, LossyResult]:
+        """The first file within the budget, and its result, whose field `kept` names spared layers.
 
-        First none is spared, then the 1, 2, 4 and so on that are most sensitive, up to `most`.
+        `make` builds a file with the given layers narrowed. First none is spared, then the 1, 2, 4
+        and so on that are most sensitive, up to `most`.
         """
         order, tried = list(layers), []
         for spared in sorted({0, most, *(2**i for i in range(most.bit_length()))}):
             if spared == 1:
-                order = self._by_sensitivity(order, load)
-            tried.append((order[:spared], self.judge(load(order[spared:]))))
-            if tried[-1][1].drop <= self.max_drop:
+                order = self._by_sensitivity(order, lambda some: open_engine(artifact, make(some)))
+            content = make(order[spared:])
+            result = self.judge(open_engine(artifact, content))
+            tried.append(msgspec.structs.replace(result, **{kept: tuple(order[:spared])}))
+            if result.drop <= self.max_drop:
                 break
-        return min(tried, key=lambda attempt: max(attempt[1].drop, self.max_drop))
+        return content, self.require(artifact.key, min(tried, key=lambda result: result.drop))
 
     def _by_sensitivity(
         self, layers: list[str], load: Callable[[Sequence[str]], Engine]

@@ -13,8 +13,9 @@ from polu_export.compiler.fast import (
 )
 from polu_export.graph.rules import rewrites, transformed
 
-# What every faster file starts with.
-SHARED = (rewrites(pooling.MaxPoolFirst), rewrites(pooling.MaxPoolEdges, pooling.AveragePoolEdges))
+POOL_FIRST = rewrites(pooling.MaxPoolFirst)
+# What every faster ONNX file starts with.
+SHARED = (POOL_FIRST, rewrites(pooling.MaxPoolEdges, pooling.AveragePoolEdges))
 WINOGRAD = rewrites(winograd.Winograd)
 LOWERING = rewrites(lowering.LowerPolu)
 _SINK = rewrites(layout.SinkPastPolu, layout.SinkPastSum)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import msgspec
 import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range, calibrate
@@ -15,7 +14,6 @@ from polu_export.errors import PoluError
 from polu_export.graph.rules import transformed
 from polu_export.graph.tools import set_input_shape
 from polu_export.package.artifacts import Artifact
-from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Floats
 
 
@@ -46,11 +44,7 @@ def build(job: Job, artifact: Artifact) -> Built:
         job.model, job.budget.batches(), job.contract.shape if free else None
     )
 
-    def content(narrowed: Sequence[str]) -> bytes:
+    def make(narrowed: Sequence[str]) -> bytes:
         return job.finish(build_int8(model, ranges, narrowed, job.options.compact, free))
 
-    kept, result = job.budget.search(
-        layers, len(layers) // 2, lambda narrowed: open_engine(artifact, content(narrowed))
-    )
-    result = job.budget.require("int8", msgspec.structs.replace(result, kept_in_float=tuple(kept)))
-    return Built(content([name for name in layers if name not in kept]), result)
+    return Built(*job.budget.search(artifact, layers, len(layers) // 2, make, "kept_in_float"))

@@ -1,13 +1,12 @@
 """`model.native.so` and `model.native-int.so`."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range, calibrate
@@ -17,12 +16,12 @@ from polu_export.compiler.native.convolutions import Convolver
 from polu_export.compiler.native.describe import describe
 from polu_export.compiler.native.emulation import emulate, find_emulator
 from polu_export.compiler.native.linking import header, link
+from polu_export.compiler.native.nodes import Node
 from polu_export.compiler.native.program import make_program
 from polu_export.compiler.native.reading import for_one_input, read_graph
 from polu_export.compiler.native.toolchain import Toolchain, host_target
 from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.package.artifacts import Artifact
-from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Floats
 
 
@@ -33,9 +32,9 @@ class Builder:
     job: Job
     artifact: Artifact
     model: ir.Model
+    target: str
     tools: dict[str, Toolchain]  # for this machine, and for the target if that is another
     ranges: dict[str, Range] | None = None
-    in_8_bits: list[str] = field(default_factory=list)  # in the last library
 
     def calibrate(self, batches: Iterable[Floats]) -> None:
         """From now on, products are in integers."""
@@ -43,45 +42,50 @@ class Builder:
         names = [str(value.name) for value in inputs if value]
         self.ranges = calibrate(self.model, names, (x[None] for batch in batches for x in batch))
 
-    def library(self, spared: Sequence[str] = (), target: str | None = None) -> bytes:
-        contract, lossy = self.job.contract, self.ranges is not None
+    def read(self, spared: Collection[str] = ()) -> tuple[Node, list[str]]:
+        """The output node, and the layers that are given 8 bits."""
         # Plain ARMv8 cannot multiply unsigned bytes by signed ones.
-        on_x86 = (self.job.options.target or host_target()) == "x86-64"
-        convolve = Convolver(self.job.options.compact, self.ranges, spared, on_x86)
-        program = make_program(read_graph(self.model, contract, convolve, rough=lossy))
-        self.in_8_bits = convolve.in_8_bits
+        convolve = Convolver(self.job.options.compact, self.ranges, spared, self.target == "x86-64")
+        output = read_graph(self.model, self.job.contract, convolve, rough=self.ranges is not None)
+        return output, convolve.in_8_bits
+
+    def library(self, spared: Collection[str] = (), target: str | None = None) -> bytes:
+        """By default, for this machine."""
+        contract, program = self.job.contract, make_program(self.read(spared)[0])
         values = (value for node in self.model.graph for value in node.outputs)
         ranks = {str(value.name): len(value.shape or ()) for value in values}
         layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
-        description = describe(program, contract, layers, ranks, lossy)
+        description = describe(program, contract, layers, ranks, self.ranges is not None)
         tools = self.tools[target or host_target()]
         return link(program, contract, description, self.artifact.name, tools)
 
-    def finish(self, spared: Sequence[str] = ()) -> Built:
-        target, contract = self.job.options.target or host_target(), self.job.contract
+    def finish(self, own: bytes, spared: Collection[str] = ()) -> Built:
+        """`own` is the library for this machine."""
+        contract = self.job.contract
         companions = dict.fromkeys(self.artifact.companions, header(contract).encode())
-        built = Built(self.library(spared, target), companions=companions)
-        if target == host_target():
-            return built
-        run: Callable[..., Floats] = partial(emulate, built.content, self.artifact.name, contract)
-        return replace(built, stand_in=self.library(spared), emulated=partial(run, target))
+        if self.target == host_target():
+            return Built(own, companions=companions)
+        content = self.library(spared, self.target)
+        run: Callable[..., Floats] = partial(emulate, content, self.artifact.name, contract)
+        return Built(content, None, companions, stand_in=own, emulated=partial(run, self.target))
 
 
 @contextmanager
 def open_builder(job: Job, artifact: Artifact) -> Iterator[Builder]:
+    target = job.options.target or host_target()
     with ExitStack() as stack:
         tools = {
-            target: Toolchain(target, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            for target in {host_target(), job.options.target or host_target()}
+            each: Toolchain(each, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            for each in {host_target(), target}
         }
-        for target in tools.keys() - {host_target()}:
+        if target != host_target():
             find_emulator(target)
-        yield Builder(job, artifact, for_one_input(job.model, job.contract.shape), tools)
+        yield Builder(job, artifact, for_one_input(job.model, job.contract.shape), target, tools)
 
 
 def build_float(job: Job, artifact: Artifact) -> Built:
     with open_builder(job, artifact) as builder:
-        return builder.finish()
+        return builder.finish(builder.library())
 
 
 def build_int(job: Job, artifact: Artifact) -> Built:
@@ -89,15 +93,10 @@ def build_int(job: Job, artifact: Artifact) -> Built:
     assert job.budget
     with open_builder(job, artifact) as builder:
         builder.calibrate(job.budget.batches())
-        builder.library()
-        layers = builder.in_8_bits
+        layers = builder.read()[1]
 
-        def spared(narrowed: Sequence[str]) -> list[str]:
-            return [name for name in layers if name not in narrowed]
+        def make(narrowed: Collection[str]) -> bytes:
+            return builder.library(set(layers) - set(narrowed))
 
-        kept, result = job.budget.search(
-            layers, len(layers), lambda some: open_engine(artifact, builder.library(spared(some)))
-        )
-        result = msgspec.structs.replace(result, kept_in_16_bits=tuple(kept))
-        accuracy = job.budget.require(artifact.key, result)
-        return replace(builder.finish(kept), accuracy=accuracy)
+        content, result = job.budget.search(artifact, layers, len(layers), make, "kept_in_16_bits")
+        return replace(builder.finish(content, result.kept_in_16_bits), accuracy=result)

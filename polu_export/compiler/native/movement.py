@@ -32,14 +32,19 @@ class View:
         return compute(Gather(), shape, self.node, array=self.indices().reshape(shape))
 
 
+def settings_of(node: ir.Node) -> list[Array | None]:
+    """Its inputs after the first, which must be constants."""
+    if any(value and constant(value) is None for value in node.inputs[1:]):
+        raise NotImplementedError("with computed indices or settings")
+    return [constant(value) for value in node.inputs[1:]]
+
+
 def move(node: ir.Node, view: View, dims: list[tuple[int, ...]]) -> list[View]:
     """`dims` are those of the node's outputs."""
     if node.op_type in _RESHAPES:
         return [View(view.node, dims[0], view.places)]
     places, axis = view.indices(), node.attributes.get_int("axis", 0)
-    given = [constant(value) for value in node.inputs[1:]]
-    if any(array is None and value for array, value in zip(given, node.inputs[1:], strict=True)):
-        raise NotImplementedError("with computed indices")
+    given = settings_of(node)
     match node.op_type:
         case "Transpose":
             parts = [places.transpose(node.attributes.get_ints("perm"))]

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import optimizer
 
-from polu_export.compiler.fast import SHARED
+from polu_export.compiler.fast import POOL_FIRST
 from polu_export.compiler.linear import linear_weights
 from polu_export.compiler.native import nodes, pools
 from polu_export.compiler.native.activations import ELEMENTWISE, elementwise
-from polu_export.compiler.native.movement import MOVEMENTS, View, move
+from polu_export.compiler.native.movement import MOVEMENTS, View, move, settings_of
 from polu_export.compiler.native.nodes import Node, apply, compute, fixed
 from polu_export.compiler.native.specs import Concat, Shape
 from polu_export.errors import PoluError
@@ -49,7 +49,7 @@ def for_one_input(model: ir.Model, shape: Sequence[int]) -> ir.Model:
                 output_size_limit=_LARGEST_WEIGHT,
             )
 
-    model = transformed(model, [Step(fix), tidy, SHARED[0]])
+    model = transformed(model, [Step(fix), tidy, POOL_FIRST])
     if unknown := sorted({node.op_type for node in model.graph} - _KNOWN):
         raise PoluError(f"native code has no form of {', '.join(unknown)}: {_ADVICE}")
     return model
@@ -147,7 +147,7 @@ class _Reader:
             return pools.pool(node, x, _shape(dims))
         if kind in ("Softmax", "LogSoftmax"):
             return pools.softmax(x, _axis(given.get_int("axis", -1), rank), kind != "Softmax")
-        settings = _settings(node)
+        settings = settings_of(node)
         if kind == "Pad":
             return self._pad(node, x, settings, rank)
         if kind == "BatchNormalization":
@@ -165,10 +165,7 @@ class _Reader:
         if earlier := self._joined.get((axis, tuple(parts[:-1]))):
             parts = [earlier, parts[-1]]
         sizes = tuple(part.shape[axis] for part in parts)
-        channels, height, width = (
-            sum(sizes) if i == axis else size for i, size in enumerate(parts[0].shape)
-        )
-        self._joined[key] = compute(Concat(axis, sizes), (channels, height, width), *parts)
+        self._joined[key] = _join(parts, sizes, axis, parts[0].shape)
         return self._joined[key]
 
     def _pad(self, node: ir.Node, x: Node, settings: list[Array | None], rank: int) -> Node:
@@ -183,12 +180,10 @@ class _Reader:
             if ends.any():
                 along = _axis(int(axis), rank)
                 sizes = (int(ends[0]), x.shape[along], int(ends[1]))
-                c, h, w = (sum(sizes) if i == along else size for i, size in enumerate(x.shape))
-                x = compute(Concat(along, sizes), (c, h, w), fill, x, fill)
+                x = _join([fill, x, fill], sizes, along, x.shape)
         return x
 
 
-def _settings(node: ir.Node) -> list[Array | None]:
-    if any(value and constant(value) is None for value in node.inputs[1:]):
-        raise NotImplementedError("with computed settings")
-    return [constant(value) for value in node.inputs[1:]]
+def _join(parts: list[Node], sizes: tuple[int, ...], axis: int, like: Shape) -> Node:
+    channels, height, width = (sum(sizes) if i == axis else size for i, size in enumerate(like))
+    return compute(Concat(axis, sizes), (channels, height, width), *parts)
