@@ -1,7 +1,7 @@
 """Opening the negative branches of a network that was just converted to PoLU.
 
 `convert` leaves them so small that no run is long enough to bring them in. So a run starts with
-them as large as its network can bear, and training then moves each layer's either way.
+them as large as it can make up for, and training then moves each layer's either way.
 """
 
 import math
@@ -14,16 +14,21 @@ from polu_export.models.modes import set_mode
 from polu_export.training.head import Pooled, last_layer
 from polu_ops.module import PoLU
 
-# How far the features may move, as a share of their spread over the pictures. A last layer that is
-# fitted afterwards takes up most of the change, and one that is kept takes up none.
-_NEW_HEAD_DRIFT, _KEPT_HEAD_DRIFT = 0.8, 0.1
+# How far the features may move, as a share of their spread over the pictures. The least costs
+# nothing measurable, and a run must be able to make up for more.
+_LEAST_DRIFT, _MOST_DRIFT = 0.1, 0.8
 _FIRST_SHARE, _LARGEST_SHARE = 0.01, 0.07
 _ROUNDS = 3
 
 
+def bearable_drift(learning_rate: float, steps: int) -> float:
+    """It grows with how far the run can move the weights."""
+    return min(max(_LEAST_DRIFT, learning_rate * steps / 4), _MOST_DRIFT)
+
+
 @torch.no_grad()
-def open_branches(network: nn.Module, layers: Sequence[PoLU], x: Tensor, new_head: bool) -> None:
-    """Give all `layers` one negative share on the pictures `x`: the largest within the drift."""
+def open_branches(network: nn.Module, layers: Sequence[PoLU], x: Tensor, drift: float) -> None:
+    """Give all `layers` one negative share on the pictures `x`: the largest within `drift`."""
     shares: dict[PoLU, float] = {}  # what each would have with a scale of 1
 
     def measure(layer: PoLU, inputs: tuple[Tensor, ...]) -> None:
@@ -44,11 +49,10 @@ def open_branches(network: nn.Module, layers: Sequence[PoLU], x: Tensor, new_hea
     before = features()
     for hook in hooks:
         hook.remove()
-    spread = float((before - before.mean(0)).norm())
-    allowed, wanted = spread * (_NEW_HEAD_DRIFT if new_head else _KEPT_HEAD_DRIFT), _FIRST_SHARE
+    allowed, wanted = drift * float((before - before.mean(0)).norm()), _FIRST_SHARE
     if not allowed > 0:  # The pictures are all alike.
         return
     open_to(wanted)
     for _ in range(_ROUNDS):  # The drift grows about in proportion to the share.
-        drift = max(float((features() - before).norm()), 1e-30)
-        open_to(wanted := min(_LARGEST_SHARE, wanted * allowed / drift))
+        moved = max(float((features() - before).norm()), 1e-30)
+        open_to(wanted := min(_LARGEST_SHARE, wanted * allowed / moved))

@@ -61,7 +61,7 @@ def fit(
         state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
         resumes = hardware.from_leader((folder / LAST).exists())
         if not resumes:
-            initialize(prepared, objective, train)
+            initialize(prepared, objective, train, batch)
         stepper = Stepper(
             model, settings, hardware, _should_compile(settings, len(train), hardware)
         )

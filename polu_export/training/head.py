@@ -1,6 +1,6 @@
-"""A network's last layer: finding it, and fitting a new one before anything else is trained."""
+"""A network's last layer: finding it, and fitting it before anything else is trained."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from polu_export.errors import PoluError
 from polu_export.models.modes import set_mode
+from polu_export.training.objective import Objective
 
 # The weight of the old classes' logits beside the features, and the ridge times the images. The
 # first suits classes that resemble the old ones, and the second any others.
 _NEAR, _FAR = (1.5, 20.0), (0.0, 3.0)
 _FOLDS = 5
+_TEMPER_FACTORS = [2 ** (-i / 8) for i in range(41)]
 
 
 class Pooled(nn.Module):
@@ -45,6 +47,29 @@ def last_layer(network: nn.Module, x: Tensor) -> _LastLayer:
     if last.weight is None:
         raise PoluError("the network has no last layer with weights")
     return last
+
+
+@torch.no_grad()
+def temper_head(objective: Objective, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Scale a last layer that is kept to the confidence that the loss asks for.
+
+    Most networks are surer than smoothed labels allow, and training would spoil their features
+    only to make them less so.
+    """
+    set_mode(objective, training=False)
+    labels = torch.cat([y for _, y in batches])
+
+    def logits() -> Tensor:
+        return torch.cat([objective.logits(x) for x, _ in batches])
+
+    before, last = logits(), last_layer(objective.model, batches[0][0])
+    factor = min(_TEMPER_FACTORS, key=lambda factor: objective.loss(factor * before, labels).item())
+    saved = {p: p.clone() for p in (last.weight, last.bias) if p is not None}
+    for parameter in saved:
+        parameter.mul_(factor)
+    if objective.loss(logits(), labels) > objective.loss(before, labels):  # A norm may follow it.
+        for parameter, value in saved.items():
+            parameter.copy_(value)
 
 
 def fit_head(

@@ -1,19 +1,19 @@
 """What a new run takes from its pictures before the first step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from polu_export.models.nin import NIN
-from polu_export.training.branches import open_branches
-from polu_export.training.head import fit_head
+from polu_export.training.branches import bearable_drift, open_branches
+from polu_export.training.head import fit_head, temper_head
 from polu_export.training.images import Images
 from polu_export.training.objective import Objective
 from polu_ops.module import PoLU
 
-_HEAD_IMAGES, _BATCH = 2048, 16
+_HEAD_IMAGES, _TEMPER_IMAGES, _BATCH = 2048, 64, 16
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,21 @@ class Prepared:
     converted: Sequence[PoLU] = ()  # the layers that have just been made to start as ReLU
 
 
-def initialize(prepared: Prepared, objective: Objective, train: Images) -> None:
-    network, old_head, start = prepared.network, prepared.old_head, objective.settings.start
-    if isinstance(network, NIN) and not (start and start.init):
-        network.preprocess.fit(train)
-    rows = torch.randperm(len(train))[:_HEAD_IMAGES]
+def initialize(prepared: Prepared, objective: Objective, train: Images, batch: int) -> None:
+    network, settings = prepared.network, objective.settings
+    if not (settings.start and settings.start.init):
+        if isinstance(network, NIN):
+            network.preprocess.fit(train)
+        return
+    rows = torch.randperm(len(train))
+
+    def batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((objective.floats(x), y) for x, y in train.batches(rows[:count], _BATCH))
+
     if prepared.converted:
-        pixels, _ = next(train.batches(rows, _BATCH))
-        open_branches(network, prepared.converted, objective.floats(pixels), old_head is not None)
-    if old_head is not None:
-        batches = ((objective.floats(x), y) for x, y in train.batches(rows, _BATCH))
-        fit_head(network, old_head, batches, objective.autocast)
+        drift = bearable_drift(settings.learning_rate, settings.epochs * (len(train) // batch))
+        open_branches(network, prepared.converted, next(batches(_BATCH))[0], drift)
+    if prepared.old_head is None:
+        temper_head(objective, list(batches(_TEMPER_IMAGES)))
+    else:
+        fit_head(network, prepared.old_head, batches(_HEAD_IMAGES), objective.autocast)

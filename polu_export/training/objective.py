@@ -36,11 +36,13 @@ class Objective(nn.Module):
                 self.layers[i - 1], self.layers[i] = layer, self.layers[i - 1]
 
     def forward(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._logits(self.floats(pixels))
-        loss = functional.cross_entropy(
+        logits = self.logits(self.floats(pixels))
+        return self.loss(logits, labels), (logits.argmax(1) != labels).sum()
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(
             logits, labels, label_smoothing=self.settings.label_smoothing
         )
-        return loss, (logits.argmax(1) != labels).sum()
 
     def floats(self, pixels: Tensor) -> Tensor:
         x = pixels / 255
@@ -50,7 +52,7 @@ class Objective(nn.Module):
         device = next(self.model.parameters()).device.type
         return torch.autocast(device, torch.bfloat16, enabled=self.in_bfloat16)
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         if isinstance(self.model, NIN):
             x = self._augmented(self.model.preprocess(x))
             with self.autocast():

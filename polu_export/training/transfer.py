@@ -63,7 +63,7 @@ def prepare(settings: Settings) -> Prepared:
         old = None if fitted else replaced
     if isinstance(network, NIN) and settings.architecture:
         network.architecture = settings.architecture
-    return Prepared(network.requires_grad_(), None if start.init is None else old, converted)
+    return Prepared(network.requires_grad_(), old, converted)
 
 
 def _polus(network: nn.Module) -> list[PoLU]:

@@ -11,7 +11,7 @@ import polu_export
 from polu_export import PoLU, PoluError, Predictor, convert
 from polu_export.api.evaluate import evaluate
 from polu_export.api.inspect import describe
-from polu_export.training.branches import open_branches
+from polu_export.training.branches import bearable_drift, open_branches
 from polu_export.training.optimizers import Muon
 from tests.helpers import UNIT, normal, write_folder
 
@@ -115,20 +115,37 @@ def test_the_negative_branch_is_learned_where_only_it_sees_the_class(data, tmp_p
     (code := tmp_path / "blind.py").write_text(BLIND)
     torch.save(runpy.run_path(str(code))["net"]().state_dict(), tmp_path / "blind.pt")
     options = {"init": tmp_path / "blind.pt", "model": f"{code}:net", "size": 16, **UNIT, **SMALL}
-    options |= {"epochs": 15}
+    options |= {"epochs": 8, "batch_size": 4}
     own = polu_export.train(data, tmp_path / "own", **options)
     polu = polu_export.train(data, tmp_path / "polu", activation="polu", **options)
     assert evaluate(own, data).top1 < 50 < 90 < evaluate(polu, data).top1
     assert describe(polu).exponents[0].negative_share > 0.15
 
 
-@pytest.mark.parametrize(("new_head", "drift"), [(False, 0.1), (True, 0.8)])
-def test_branches_open_as_far_as_the_features_may_move(new_head, drift):
+@pytest.mark.parametrize("drift", [0.1, 0.8])
+def test_branches_open_as_far_as_the_features_may_move(drift):
     torch.manual_seed(0)
     layers = [m for _ in range(6) for m in (nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.ReLU())]
     body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     network, x = convert(nn.Sequential(body, nn.Linear(8, 2))), torch.tensor(normal(16, 8, 8, 8))
-    open_branches(network, list(network[0][1:12:2]), x, new_head)
+    open_branches(network, list(network[0][1:12:2]), x, drift)
     before, after = body(x), network[0](x)
     moved = (after - before).norm() / (before - before.mean(0)).norm()
     assert moved.item() == pytest.approx(drift, rel=0.05)
+
+
+def test_a_kept_head_that_is_too_sure_is_tempered_before_the_first_step(data, tmp_path):
+    sure = polu_export.load(polu_export.train(data, tmp_path / "first", width=0.1, **SMALL))
+    for parameter in sure.classifier.parameters():
+        parameter.data *= 16
+    polu_export.save(sure, tmp_path / "sure.pt")
+    losses = []
+    for source in (tmp_path / "first" / "model.pt", tmp_path / "sure.pt"):
+        options = {"init": source, "epochs": 1, "report": lambda row: losses.append(row.train_loss)}
+        polu_export.train(data, tmp_path / source.stem, **options, **SMALL)
+    assert losses[1] == pytest.approx(losses[0], abs=0.03)
+
+
+def test_a_run_opens_branches_further_the_more_it_can_make_up_for():
+    few, many = bearable_drift(0.003 * 0.2**2, 30), bearable_drift(0.003, 1000)
+    assert (few, many, bearable_drift(0.04, 10_000)) == (0.1, 0.75, 0.8)
