@@ -101,21 +101,22 @@ def test_a_compiled_run_learns(data, tmp_path, monkeypatch):
 
 
 BLIND = """
-from torch import nn
-def net():
-    first = nn.Conv2d(3, 4, 1, bias=False)
-    first.weight.data.zero_()[:3, :, 0, 0].fill_diagonal_(-1)
-    first.weight.data[3] = 0.2
-    return nn.Sequential(first, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 7))
+import torch
+class Blind(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(4, 7)
+    def forward(self, x):
+        return self.head(torch.cat([-x, x.mean(1, keepdim=True)], 1).relu().mean((2, 3)))
 """
 
 
 def test_the_negative_branch_is_learned_where_only_it_sees_the_class(data, tmp_path):
     """Colour reaches only channels that ReLU cuts off. The fourth channel sees brightness."""
     (code := tmp_path / "blind.py").write_text(BLIND)
-    torch.save(runpy.run_path(str(code))["net"]().state_dict(), tmp_path / "blind.pt")
-    options = {"init": tmp_path / "blind.pt", "model": f"{code}:net", "size": 16, **UNIT, **SMALL}
-    options |= {"epochs": 8, "batch_size": 4}
+    torch.save(runpy.run_path(str(code))["Blind"]().state_dict(), tmp_path / "blind.pt")
+    options = {"init": tmp_path / "blind.pt", "model": f"{code}:Blind", "size": 16, **UNIT, **SMALL}
+    options |= {"epochs": 12, "batch_size": 4, "learning_rate": 0.003}  # as with many pictures
     own = polu_export.train(data, tmp_path / "own", **options)
     polu = polu_export.train(data, tmp_path / "polu", activation="polu", **options)
     assert evaluate(own, data).top1 < 50 < 90 < evaluate(polu, data).top1
