@@ -4,6 +4,7 @@ Training gets a fused backward pass, tracers get plain operators that keep the c
 and inference and ONNX exporters get the fewest operators.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import threshold
 
 _CHUNK = 2**17  # values whose temporaries stay in a CPU's cache
+_LN2 = math.log(2)
 
 
 def polu(
@@ -68,7 +70,7 @@ def _with_cap(x: Tensor, exponent: Tensor, sign: float, max_slope: float) -> Ten
 def _trainable(
     x: Tensor, exponent: Tensor, log_scale: Tensor | None, sign: float, max_slope: float
 ) -> Tensor:
-    log_gain = None if log_scale is None else (exponent - 1) * log_scale
+    log_gain = None if log_scale is None else (exponent - 1) * (log_scale / _LN2)
     cap = min(max_slope, torch.finfo(x.dtype).max)
     result: Tensor = _Fused.apply(x, exponent, log_gain, sign, cap)  # type: ignore[no-untyped-call]
     return result
@@ -81,14 +83,17 @@ def _below_zero(values: Tensor, negated: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, exponent: Tensor, log_gain: Tensor | None) -> tuple[Tensor, ...]:
-    """-x, |x|, ln|x| and the negative branch's size, in at least float32; |x| is 1 above zero."""
+    """-x, |x|, log2|x| and the negative branch's size, in at least float32; |x| is 1 above zero.
+
+    Logarithms have base 2, since on a CPU `exp2` takes a third of the time of `exp`.
+    """
     negated = -x.to(torch.promote_types(x.dtype, torch.float32))
     size = threshold(negated, 0, 1)
-    log_size = size.log()
+    log_size = size.log2()
     scaled = (
         log_size * exponent if log_gain is None else torch.addcmul(log_gain, log_size, exponent)
     )
-    return negated, size, log_size, scaled.exp_()
+    return negated, size, log_size, scaled.exp2_()
 
 
 def _chunks(exponent: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -127,10 +132,12 @@ class _Fused(torch.autograd.Function):
             below = _below_zero(given, negated)
             slope = (power * exponent / size).clamp(max=ctx.cap)
             parts.append(torch.addcmul(given - below, below, slope, value=-ctx.sign).to(grad.dtype))
+            by_log = power * below
             if ctx.needs_input_grad[1]:
-                by_exponent += (power * below * log_size).sum_to_size(exponent.shape)
+                by_exponent += (by_log * log_size).sum_to_size(exponent.shape)
             if ctx.needs_input_grad[2]:
-                by_gain += (power * below).sum_to_size(log_gain.shape)
+                by_gain += by_log.sum_to_size(log_gain.shape)
         sums = zip((by_exponent, by_gain), ctx.needs_input_grad[1:3], strict=True)
         by_x = torch.cat(parts) if parts[1:] else parts[0]
-        return by_x, *(total * ctx.sign if needed else None for total, needed in sums), None, None
+        factor = ctx.sign * _LN2
+        return by_x, *(total * factor if needed else None for total, needed in sums), None, None
