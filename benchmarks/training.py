@@ -26,9 +26,8 @@ def steps(hardware: Hardware) -> dict[str, Callable[[], object]]:
 
     def ours(activation: str, compiled: bool) -> Callable[[], object]:
         settings = make_settings("paper", common | {"activation": activation})
-        stepper = Stepper(
-            NIN(settings.architecture).to(hardware.device), settings, hardware, compiled
-        )
+        network = NIN(settings.architecture).to(hardware.device)
+        stepper = Stepper(network, settings, hardware, compiled)
         return lambda: stepper.step(pixels, labels, 0.9)
 
     peer = replace_polus(NIN(make_settings("paper", common).architecture), by_hand).to(

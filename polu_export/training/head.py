@@ -50,19 +50,19 @@ def last_layer(network: nn.Module, x: Tensor) -> _LastLayer:
 
 
 @torch.no_grad()
-def temper_head(objective: Objective, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
+def temper_head(objective: Objective, batches: Sequence[Tensor]) -> None:
     """Scale a last layer that is kept to the confidence that the loss asks for.
 
     Most networks are surer than smoothed labels allow, and training would spoil their features
     only to make them less so.
     """
     set_mode(objective, training=False)
-    labels = torch.cat([y for _, y in batches])
 
     def logits() -> Tensor:
-        return torch.cat([objective.logits(x) for x, _ in batches])
+        return torch.cat([objective.logits(x) for x in batches])
 
-    before, last = logits(), last_layer(objective.model, batches[0][0])
+    before, last = logits(), last_layer(objective.model, batches[0])
+    labels = before.argmax(1)  # Its own answers: being wrong is for training to mend.
     factor = min(_TEMPER_FACTORS, key=lambda factor: objective.loss(factor * before, labels).item())
     saved = {p: p.clone() for p in (last.weight, last.bias) if p is not None}
     for parameter in saved:

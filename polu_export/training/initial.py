@@ -38,6 +38,6 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
         drift = bearable_drift(settings.learning_rate, settings.epochs * (len(train) // batch))
         open_branches(network, prepared.converted, next(batches(_BATCH))[0], drift)
     if prepared.old_head is None:
-        temper_head(objective, list(batches(_TEMPER_IMAGES)))
+        temper_head(objective, [x for x, _ in batches(_TEMPER_IMAGES)])
     else:
         fit_head(network, prepared.old_head, batches(_HEAD_IMAGES), objective.autocast)

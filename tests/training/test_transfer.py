@@ -150,3 +150,12 @@ def test_a_kept_head_that_is_too_sure_is_tempered_before_the_first_step(data, tm
 def test_a_run_opens_branches_further_the_more_it_can_make_up_for():
     few, many = bearable_drift(0.003 * 0.2**2, 30), bearable_drift(0.003, 1000)
     assert (few, many, bearable_drift(0.04, 10_000)) == (0.1, 0.75, 0.8)
+
+
+def test_a_kept_head_that_is_wrong_on_the_new_pictures_keeps_its_size(data, tmp_path):
+    first = polu_export.train(data, tmp_path / "first", width=0.1, **SMALL)
+    for old, new in (("red", "green"), ("green", "blue"), ("blue", "red")):
+        shutil.copytree(data / "train" / old, tmp_path / "shifted" / new)
+    tuned = polu_export.train(tmp_path / "shifted", tmp_path / "run", init=first, epochs=1, **SMALL)
+    before, after = (polu_export.load(path).classifier.weight.norm() for path in (first, tuned))
+    assert after > 0.7 * before
