@@ -100,12 +100,12 @@ class Loop:
             self.validation.batches(torch.arange(len(self.validation)), self.batch)
         )
         self._tick()
-        best = all(held_out <= row.validation_error for row in state.history)
         state.history.append(
             Epoch(len(state.history) + 1, loss, 100 * error, held_out, state.seconds)
         )
         state.totals, state.seconds = (0.0, 0.0), 0.0
-        self._save(best)
+        errors = [row.validation_error for row in state.history]
+        self._save(best=self.settings.keeps(errors, len(self.validation)))
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -39,5 +39,6 @@ RECIPES: dict[str, dict[str, Any]] = {
         "label_smoothing": 0.1,
         "shift": 2,
         "freeze_norms": True,
+        "leeway": 1.0,
     },
 }

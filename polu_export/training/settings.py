@@ -1,5 +1,7 @@
 """Everything that decides the weights at the end of a run."""
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -35,6 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     shift: int  # the largest random translation, in pixels of a 32x32 image
     trim: int = 0  # how much smaller a NIN's crops are early in the run, likewise
     freeze_norms: bool = False  # whether batch norm keeps the statistics that it came with
+    leeway: float = 0.0  # the standard errors by which a later epoch may trail and still be kept
     augment: bool = True
     batch_size: Annotated[int, Meta(ge=2)] = 128
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
@@ -63,6 +66,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.schedule == "step":
             return 1.0 if progress < 0.8 else 0.1
         return min(0.1 + progress / 0.05, (1 - progress) / 0.8, 1.0)
+
+    def keeps(self, errors: Sequence[float], images: int) -> bool:
+        """Whether the latest epoch becomes the result. `errors` are in percent of `images`.
+
+        Among few images an early epoch often leads by chance, and the later one is then better.
+        """
+        lowest = min(errors)
+        return errors[-1] <= lowest + self.leeway * math.sqrt(lowest * (100 - lowest) / images)
 
     def trims(self, progress: float) -> bool:
         """Whether to train on small crops, which cost less and regularise as a shift does."""

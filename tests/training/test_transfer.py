@@ -13,6 +13,7 @@ from polu_export.api.evaluate import evaluate
 from polu_export.api.inspect import describe
 from polu_export.training.branches import bearable_drift, open_branches
 from polu_export.training.optimizers import Muon
+from polu_export.training.step import Stepper
 from tests.helpers import UNIT, normal, write_folder
 
 FACTORY = """
@@ -159,3 +160,18 @@ def test_a_kept_head_that_is_wrong_on_the_new_pictures_keeps_its_size(data, tmp_
     tuned = polu_export.train(tmp_path / "shifted", tmp_path / "run", init=first, epochs=1, **SMALL)
     before, after = (polu_export.load(path).classifier.weight.norm() for path in (first, tuned))
     assert after > 0.7 * before
+
+
+@pytest.mark.parametrize(
+    ("recipe", "errors", "last_is_kept"),
+    [("finetune", [25, 33], True), ("finetune", [25, 42], False), ("short", [25, 33], False)],
+)
+def test_fine_tuning_keeps_an_early_epoch_only_if_it_leads_beyond_chance(
+    checkpoint, data, tmp_path, monkeypatch, recipe, errors, last_is_kept
+):
+    """Twelve pictures are held out, so the standard error at 25% is 12.5 points."""
+    scripted = iter(errors)
+    monkeypatch.setattr(Stepper, "error", lambda *_: next(scripted))
+    polu_export.train(data, tmp_path, init=checkpoint, recipe=recipe, epochs=2, **SMALL)
+    kept, last = (polu_export.load(tmp_path / name) for name in ("model.pt", "last.pt"))
+    assert torch.equal(kept.classifier.weight, last.classifier.weight) == last_is_kept
