@@ -103,3 +103,7 @@ class PoLU(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self.raw_exponent)}, variant={self.variant!r}, axis={self.axis}"
+
+
+def polu_layers(network: nn.Module) -> list[PoLU]:
+    return [module for module in network.modules() if isinstance(module, PoLU)]

@@ -16,7 +16,7 @@ from polu_export.frontend.canonical import OPSET, Canonical, canonicalize
 from polu_export.frontend.source import Source
 from polu_export.parity.reference import LayerReference
 from polu_export.util.arrays import OUTPUT, Floats
-from polu_ops.module import PoLU
+from polu_ops.module import polu_layers
 
 aten = torch.ops.aten
 op: Any = opset18
@@ -70,7 +70,7 @@ def program_graph(
 @contextmanager
 def _without_caps(network: nn.Module) -> Iterator[None]:
     """An ONNX file is never trained, and PoLU exports faster without the cap on its slope."""
-    caps = {layer: layer.max_slope for layer in network.modules() if isinstance(layer, PoLU)}
+    caps = {layer: layer.max_slope for layer in polu_layers(network)}
     try:
         for layer in caps:
             layer.max_slope = math.inf

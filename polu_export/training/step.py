@@ -13,7 +13,7 @@ from polu_export.training.hardware import Hardware
 from polu_export.training.objective import Objective
 from polu_export.training.optimizers import build_optimizers
 from polu_export.training.settings import Settings
-from polu_ops.module import PoLU
+from polu_ops.module import polu_layers
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 
@@ -28,7 +28,7 @@ class Stepper:
         for kernel in (p for p in model.parameters() if p.dim() == 4):
             kernel.data = kernel.data.contiguous(memory_format=self.objective.layout)
         self.optimizers = build_optimizers(model, settings)
-        self._polus = [m for m in model.modules() if isinstance(m, PoLU)]
+        self._polus = polu_layers(model)
         self._norms = [m for m in model.modules() if isinstance(m, _BatchNorm)]
         self._frozen = settings.freeze_norms
         self._train()

@@ -18,7 +18,7 @@ from polu_export.models.nin import NIN
 from polu_export.training.head import Pooled, last_layer
 from polu_export.training.initial import Prepared
 from polu_export.training.settings import Settings
-from polu_ops.module import PoLU
+from polu_ops.module import polu_layers
 
 
 def open_start(init: Data | None, hints: Hints) -> Source:
@@ -44,9 +44,9 @@ def prepare(settings: Settings) -> Prepared:
     network = source.network
     assert isinstance(network, nn.Module)
     converted = []
-    if start.to_polu and not _polus(network):
+    if start.to_polu and not polu_layers(network):
         network = _with_polu(network, example, start.to_polu)
-        converted = _polus(network) if start.to_polu["keep_answers"] else []
+        converted = polu_layers(network) if start.to_polu["keep_answers"] else []
     with torch.no_grad():
         output = network(example)
     own, count = source.classes.names if source.classes else (), len(contract.classes)
@@ -64,10 +64,6 @@ def prepare(settings: Settings) -> Prepared:
     if isinstance(network, NIN) and settings.architecture:
         network.architecture = settings.architecture
     return Prepared(network.requires_grad_(), old, converted)
-
-
-def _polus(network: nn.Module) -> list[PoLU]:
-    return [module for module in network.modules() if isinstance(module, PoLU)]
 
 
 def _with_polu(network: nn.Module, example: Tensor, options: dict[str, Any]) -> nn.Module:

@@ -34,7 +34,7 @@ from polu_export.util.files import write_text
 from polu_export.util.machine import usable_cores
 from polu_export.util.options import given, refuse_rest, take
 from polu_export.util.progress import progress
-from polu_ops.module import PoLU
+from polu_ops.module import polu_layers
 
 _OUTCOME = "outcome.json"
 _LEAST_SECONDS = 30  # With less time left, a trial would only read its images.
@@ -133,5 +133,5 @@ def _test(
     backend = Module(lambda x: model(x.to(device)).cpu())
     with Engine(lambda _: backend, chunk=32, own_threads=True) as engine:
         top1 = accuracy(engine, open_dataset(settings.data, "test"), settings.contract).top1
-    layers = (module for module in model.modules() if isinstance(module, PoLU))
+    layers = polu_layers(model)
     return round(100 - top1, 4), [round(layer.exponent.mean().item(), 4) for layer in layers]
