@@ -1,16 +1,22 @@
 """Classify a folder with Ray Data: python ray_folder.py PACKAGE FOLDER RESULTS
 
-On a cluster, every machine must see the package at the same path. RAY_ADDRESS names the cluster,
-and without it Ray starts a local one.
+The answers go to RESULTS/answers.parquet, which a later run replaces. On a cluster, every machine
+must see the package and the folder at the same paths. RAY_ADDRESS names the cluster, and without it
+Ray starts a local one.
+
+When a cluster starts, Ray asks the cloud providers' metadata addresses where it is, even with usage
+reports off. A file `ray_bootstrap_config.yaml` in the home folder prevents that; `{}` is enough.
 """
 
 import sys
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import ray
 
-from polu_export import PoluError, Predictor
+from polu_export import PoluError, Predictor, find_pictures
 
 
 class Classify:
@@ -35,9 +41,14 @@ class Classify:
 
 if __name__ == "__main__":
     package, folder, results = (str(Path(name).resolve()) for name in sys.argv[1:])
+    # Each path is named, since in a folder Ray passes over names such as a camera's _DSC0002.JPG.
+    paths = [str(path) for path in find_pictures(folder)]
     # The files' own bytes, since Ray would not decode and resize as the package does.
-    pictures = ray.data.read_binary_files(folder, include_paths=True)
+    pictures = ray.data.read_binary_files(paths, include_paths=True)
     answers = pictures.map_batches(
         Classify, fn_constructor_args=[package], batch_size=64, compute=ray.data.ActorPoolStrategy()
     )
-    answers.write_parquet(results)
+    table = pa.concat_tables(answers.iter_batches(batch_size=None, batch_format="pyarrow"))
+    Path(results).mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, unfinished := Path(results, ".answers.parquet"))
+    unfinished.replace(Path(results, "answers.parquet"))

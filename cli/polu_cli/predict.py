@@ -30,13 +30,13 @@ def command(
     """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
 
     process.limit_torch(runtime["threads"])
-    from polu_export.data.tree import find_pictures
+    from polu_export.data.tree import list_pictures
     from polu_export.errors import PoluError
     from polu_export.runtime.predictor import Predictor
 
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
-    predictor, paths = Predictor(package, **options.given(runtime)), list(find_pictures(images))
+    predictor, paths = Predictor(package, **options.given(runtime)), list(list_pictures(images))
     answers = predictor.predict_many((path for path, error in paths if not error), top)
     results = ((path, error or next(answers)) for path, error in paths)
     records: list[dict[str, object]] = []

@@ -55,7 +55,7 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path | 
             yield PoluError(f"cannot read {folder / name}: it is a broken link or no plain file")
 
 
-def find_pictures(paths: Iterable[Path]) -> Iterator[tuple[Path, PoluError | None]]:
+def list_pictures(paths: Iterable[Path]) -> Iterator[tuple[Path, PoluError | None]]:
     """Each path, or each picture below it if it is a folder, with any reason that it is shut."""
     for path in paths:
         if not path.is_dir():
@@ -64,6 +64,14 @@ def find_pictures(paths: Iterable[Path]) -> Iterator[tuple[Path, PoluError | Non
         found = [p for p in walk(path) if isinstance(p, PoluError) or is_picture(p.name)]
         for item in found or [PoluError(f"{path} holds no pictures")]:
             yield (path, item) if isinstance(item, PoluError) else (item, None)
+
+
+def find_pictures(folder: str | os.PathLike[str]) -> list[Path]:
+    """The pictures that `predict` reads below `folder`. Raises if a part of it cannot be read."""
+    found = list(list_pictures([Path(folder)]))
+    if errors := [error for _, error in found if error]:
+        raise errors[0]
+    return [path for path, _ in found]
 
 
 def open_folder(root: Path) -> Tree:

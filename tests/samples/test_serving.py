@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ import polu_export
 from polu_export import Predictor
 from polu_export.runtime.backends.onnx import Session
 from tests.helpers import CLASSES, ROOT, needs
+from tests.samples import offline
 
 SECONDS = float(os.environ.get("POLU_EXPORT_SOAK_SECONDS", 6))
 CLIENTS = 32
@@ -96,27 +98,31 @@ def test_fastapi_under_load_with_a_worker_killed(native_package, data, file):
         server.wait()
 
 
-def test_ray_gives_predicts_answers(package, data, cli, tmp_path):
-    folder, sample = data / "train", ROOT / "samples" / "ray_folder.py"
+def test_ray_gives_predicts_answers_once_however_often_it_runs(package, data, cli, tmp_path):
+    isolated = [shutil.which("unshare") or "false", "--map-root-user", "--net"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made")
+    folder = shutil.copytree(data / "train", tmp_path / "photos")
+    odd = ["_DSC2.JPG", "_inner/a.png", "#1.png", "a b%20c.png", "why?.png", "[x]*.png", "é;1.png"]
+    for name in [*odd, "notes.txt", ".hidden.png"]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(folder / "red" / "0.png", folder / name)
     with tempfile.TemporaryDirectory(prefix="r") as short:  # Its sockets need a short path.
-        # With no dashboard and this address, Ray talks to nothing but its own processes.
-        start = (
-            "import ray, runpy, sys; sys.argv.pop(0);"
-            f"ray.init(num_cpus=3, include_dashboard=False, _temp_dir={short!r},"
-            "_node_ip_address='127.0.0.1', object_store_memory=10**8);"
-            "runpy.run_path(sys.argv[0], run_name='__main__')"
-        )
+        start = [sys.executable, "-P", offline.__file__, short, ROOT / "samples" / "ray_folder.py"]
         settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         done = subprocess.run(
-            [sys.executable, "-c", start, sample, package, folder, tmp_path / "out"],
+            [*isolated, *start, package, folder, tmp_path / "out"],
             env=os.environ | settings,
             capture_output=True,
             timeout=300,
         )
-    assert done.returncode == 0, done.stderr[-2000:]
-    found = {row["path"]: row for row in pq.read_table(tmp_path / "out").to_pylist()}
+    if done.returncode == offline.NOT_ISOLATED:
+        pytest.skip("a new network namespace has more than loopback")
+    assert done.returncode == 0, done.stderr[-2000:].decode()
+    rows = pq.read_table(tmp_path / "out").to_pylist()
+    found = {row["path"]: row for row in rows}
     records = json.loads(cli("predict", package, folder, "--json").out)
-    assert len(found) == len(records) == 120
+    assert len(rows) == len(records) == 120 + len(odd)
     for record in records:
         row, best = found[record["image"]], record["predictions"][0]
         assert row["label"] == best["label"]
