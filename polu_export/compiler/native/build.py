@@ -57,7 +57,7 @@ class Builder:
         layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
         description = describe(program, contract, layers, ranks, self.ranges is not None)
         tools = self.tools[target or host_target()]
-        return link(program, contract, description, self.artifact.name, tools)
+        return link(program, contract, description, tools)
 
     def finish(self, own: bytes, spared: Collection[str] = ()) -> Built:
         """`own` is the library for this machine."""

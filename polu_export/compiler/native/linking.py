@@ -1,5 +1,6 @@
 """A program as a shared library and its header."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
@@ -20,7 +21,9 @@ _FLAGS = (
     "-s",
     "-Wl,-z,defs,-z,noexecstack,-Bsymbolic",
 )
-_EXPORTS = "{ global: polu_*; local: *; };"
+# The loader takes two libraries with one soname for the same, and gives every caller in a process
+# the first function of a name. So ours have no soname, and a version that is their network's own.
+_EXPORTS = Template("POLU_$network { global: polu_*; local: *; };")
 
 
 def source(name: str) -> str:
@@ -39,22 +42,22 @@ def header(contract: Contract) -> str:
     )
 
 
-def link(
-    program: Program, contract: Contract, description: bytes, name: str, tools: Toolchain
-) -> bytes:
+def link(program: Program, contract: Contract, description: bytes, tools: Toolchain) -> bytes:
     names = tools.compile([step.kernel for step in program.steps], VARIANTS[tools.target])
     objects = sorted({f"{function}.o" for row in names for function in row})
+    network = hashlib.sha256(program.weights)
+    network.update(description + repr([step.kernel for step in program.steps]).encode())
     contents = {
         "model.h": header(contract),
         "program.h": _tables(program, names, contract),
-        "exports": _EXPORTS,
+        "exports": _EXPORTS.substitute(network=network.hexdigest()[:16]),
         **{file: source(file) for file in ("runtime.c", "team.h")},
     }
     for file, text in contents.items():
         (tools.folder / file).write_text(text, "utf-8")
     (tools.folder / "weights.bin").write_bytes(program.weights)
     (tools.folder / "description.bin").write_bytes(description + b"\0")
-    linking = ["-Wl,--version-script=exports", f"-Wl,-soname,{name}", "-o", "library.so"]
+    linking = ["-Wl,--version-script=exports", "-o", "library.so"]
     run_tool([*tools.cc, *_FLAGS, *linking, "runtime.c", *objects], tools.folder)
     return (tools.folder / "library.so").read_bytes()
 

@@ -70,6 +70,14 @@ def read_graph(model: ir.Model, contract: Contract, convolve: Convolve, rough: b
         last = reader.operand(graph.outputs[0])
     except NotImplementedError as error:
         raise PoluError(f"native code has no form of {where} {error}: {_ADVICE}") from None
+    # The library's callers make room for the contract's sizes, and it touches the graph's.
+    ends = {graph.inputs[0]: contract.shape, graph.outputs[0]: contract.output_shape}
+    for value, shape in ends.items():
+        if _dims(value) != (1, *shape):
+            raise PoluError(
+                f"by ONNX's rules {value.name} is {list(_dims(value)[1:])}, but the source's is "
+                f"{list(shape)}: {_ADVICE}"
+            )
     return Node(nodes.OUTPUT, last.shape, [last])
 
 

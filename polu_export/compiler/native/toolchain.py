@@ -44,12 +44,13 @@ def find_compiler(target: str) -> list[str]:
 
 
 def run_tool(
-    command: Sequence[str | Path], folder: Path | None = None, given: bytes = b""
+    command: Sequence[str | Path], folder: Path | None = None, given: bytes = b"", name: str = ""
 ) -> bytes:
     done = subprocess.run(command, cwd=folder, input=given, capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
-        raise PoluError(f"{Path(command[0]).name} failed ({done.returncode}): {' '.join(said)}")
+        name = name or Path(command[0]).name
+        raise PoluError(f"{name} failed ({done.returncode}): {' '.join(said)}")
     return done.stdout
 
 
@@ -74,5 +75,5 @@ class Toolchain:
         worker = [sys.executable, "-P", "-c", f"{start}('{__package__}.kernels', None, '__main__')"]
         shares = [pickle.dumps(jobs[i::count]) for i in range(count)]
         with ThreadPoolExecutor(max(1, count)) as pool:
-            list(pool.map(lambda share: run_tool(worker, None, share), shares))
+            list(pool.map(lambda share: run_tool(worker, None, share, "compiling"), shares))
         return [[self._names[key] for key in row] for row in wanted]

@@ -10,9 +10,13 @@ from torch import nn
 import polu_export
 from benchmarks.networks import mobilenet_v2, random_nin, randomize, resnet18
 from polu_export import PoLU, PoluError
+from polu_export.compiler.job import Job
+from polu_export.compiler.native.build import build_float
 from polu_export.compiler.native.weights import largest_code, round_to_shorts
+from polu_export.package.artifacts import find
+from polu_export.package.contract import Contract
 from polu_export.runtime.backends.native import Library
-from tests.helpers import native_library, normal, parse, run
+from tests.helpers import canonical, native_library, normal, parse, run
 
 VARIANTS = ("avx2", "widest") if platform.machine() == "x86_64" else ("widest",)
 ACTIVATIONS = [
@@ -192,3 +196,18 @@ def test_inputs_far_past_the_calibrated_range_saturate():
     model = parse("c = Conv(x, w) y = Relu(c)", (64, 12, 12), w=np.ones((32, 64, 3, 3)))
     library = Library(native_library(model, [np.ones((1, 64, 12, 12), np.float32)]), 1)
     assert library(np.full((1, 64, 12, 12), 1e30, np.float32)).min() >= 0.99 * 64 * 9
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_dilated_pool_has_onnxruntimes_size(mode):
+    pool = f'y = MaxPool<auto_pad="{mode}", dilations=[2,2], kernel_shape=[2,3], strides=[1,2]>(x)'
+    x = normal(1, 3, 8, 9)
+    found = Library(native_library(canonical(pool, (3, 8, 9)).model), 1)(x)
+    np.testing.assert_array_equal(found, run(parse(pool, (3, 8, 9)), x))
+
+
+def test_a_library_is_never_built_for_other_sizes_than_the_contracts():
+    contract = Contract(shape=(3, 2, 2), unit_range=False, output_shape=(3, 2, 1), task="features")
+    job = Job(canonical("y = Relu(x)", (3, 2, 2)).model, contract)
+    with pytest.raises(polu_export.PoluError, match=r"is \[3, 2, 2\], but the source's"):
+        build_float(job, find("native"))

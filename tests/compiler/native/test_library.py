@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
 
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, reseal, seed_fault, wrong_variant
@@ -54,7 +55,7 @@ def test_it_needs_only_libc_and_offers_only_its_own_names(native_package, name):
     listing = subprocess.check_output(["readelf", "-d", native_package / name], text=True)
     assert set(re.findall(r"NEEDED.*\[(\w+)", listing)) <= {"libc", "libpthread"}
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", native_package / name])
-    assert all(line.split()[-1].startswith(b"polu_") for line in symbols.splitlines())
+    assert all(line.split()[-1].lower().startswith(b"polu_") for line in symbols.splitlines())
     assert os.fsencode(native_package.parent.parent) not in (native_package / name).read_bytes()
 
 
@@ -186,3 +187,29 @@ def test_what_to_install_is_named(checkpoint, refused, monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "find_spec", lambda _: None)
     refused("polu-export[native]", checkpoint, "--native", "-o", tmp_path / "p")
     assert not list(tmp_path.iterdir())
+
+
+def test_each_part_of_a_program_runs_the_library_that_it_was_linked_with(tmp_path):
+    expected = []
+    for name in ("cats", "cars"):
+        network, package = torch.nn.Conv2d(3, 2, 2), tmp_path / name
+        polu_export.export(network, torch.zeros(1, 3, 2, 2), package, native=True)
+        expected.append(network.bias[0].item())
+        (tmp_path / f"{name}.c").write_text(
+            f'#include "{name}/model.native.h"\n'
+            f"float {name}(void) {{ float x[12] = {{0}}, y[2]; polu_run(x, y, 1, 1); return *y; }}"
+        )
+        linking = [package / "model.native.so", "-o", tmp_path / f"{name}.so"]
+        subprocess.run(["cc", "-shared", "-fPIC", tmp_path / f"{name}.c", *linking], check=True)
+    (tmp_path / "main.c").write_text(
+        "#include <stdio.h>\nfloat cats(void), cars(void);\n"
+        'int main(void) { printf("%f %f", cats(), cars()); }'
+    )
+    subprocess.run(["cc", "main.c", "./cats.so", "./cars.so"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output(["./a.out"], cwd=tmp_path)
+    assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_failing_compiler_is_quoted(checkpoint, refused, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", "cc --no-such-option")
+    refused("no-such-option", checkpoint, "--native", "-o", tmp_path / "p")

@@ -32,7 +32,8 @@ def compile_kernel(kernel: Kernel, name: str, variant: str, folder: Path, cc: li
         generate(kernel, name, *_VNNI, assembly)
     if not with_vnni or _BEYOND_VNNI.search(assembly.read_text()):
         generate(kernel, name, *_TARGETS[variant], assembly)
-    subprocess.run([*cc, "-c", assembly.name], cwd=folder, check=True)
+    if subprocess.run([*cc, "-c", assembly.name], cwd=folder).returncode:
+        sys.exit(1)  # The compiler has said why.
 
 
 if __name__ == "__main__":
