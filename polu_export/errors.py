@@ -1,5 +1,6 @@
 """The errors that users see. Each message is one line that names the cause."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,14 @@ class MismatchError(PoluError):
 
 class ConflictError(PoluError):
     """A flag contradicts what a model says of itself."""
+
+
+class PoluWarning(UserWarning):
+    """Something was left out or removed. The command line prints it as a plain line."""
+
+
+def warn(note: str) -> None:
+    warnings.warn(note, PoluWarning, stacklevel=2)
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

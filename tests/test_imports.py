@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import polu_export
 from tests.helpers import ROOT
 
 # Each part of `polu_export` may import only from the parts before it.
@@ -59,3 +60,19 @@ def test_commands_load_only_what_they_need(package, data, arguments, absent):
     arguments = [word.format(package=package, data=data) for word in arguments.split()]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(("setting", "expected"), [(None, "1"), ("0", "0")])
+@pytest.mark.parametrize("module", ["polu_export", "polu_cli.main", "benchmarks"])
+def test_telemetry_is_off_before_onnxruntime_starts(module, setting, expected, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if setting:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", setting)
+    block = "import os, sys; sys.modules['onnxruntime'] = None"
+    code = f"{block}; import {module}; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert printed.strip() == expected
+
+
+def test_dir_lists_the_public_names():
+    assert {"PoLU", "Predictor", "export"} <= set(dir(polu_export))

@@ -35,6 +35,7 @@ def command(source: str, output: Path, **flags: Any) -> None:
 
     identify(source)  # Name a wrong file before torch takes seconds to load.
     process.limit_torch(None)
+    process.print_notes(say)
 
     from polu_export.api.export import export
 

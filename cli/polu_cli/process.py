@@ -7,8 +7,11 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from polu_cli.output import warn
+from polu_export.errors import PoluWarning
 
 
 @contextmanager
@@ -21,9 +24,16 @@ def quiet() -> Iterator[None]:
             warnings.filterwarnings("default", module="polu_export")
             warnings.filterwarnings("ignore", category=FutureWarning)
             warnings.filterwarnings("ignore", category=DeprecationWarning)
+            warnings.filterwarnings("default", category=PoluWarning)
+            print_notes(warn)
             yield
     finally:
         logging.disable(before)
+
+
+def print_notes(show: Callable[[str], None]) -> None:
+    """Our warnings as plain lines, until `quiet` ends."""
+    warnings.showwarning = lambda message, *_, **__: show(str(message))
 
 
 def take_over() -> None:

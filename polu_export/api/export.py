@@ -19,7 +19,7 @@ from polu_export.compiler.job import Built, Job
 from polu_export.compiler.options import CompileOptions
 from polu_export.data.dataset import Dataset
 from polu_export.data.open import open_dataset
-from polu_export.errors import MismatchError, PoluError, explained
+from polu_export.errors import MismatchError, PoluError, explained, warn
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.resolve import open_source
 from polu_export.frontend.source import Model
@@ -31,7 +31,7 @@ from polu_export.package.contract import Contract
 from polu_export.package.manifest import GOLDEN, MANIFEST, README, File, Manifest
 from polu_export.package.readme import package_readme
 from polu_export.package.results import LossyResult, Report
-from polu_export.package.write import staged
+from polu_export.package.write import listed_files, staged
 from polu_export.parity.gate import Gate, make_real
 from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, own_golden
 from polu_export.runtime.backends import CPU
@@ -75,6 +75,7 @@ def export(
     opened = open_source(source, hints)
     inputs = [Path(p) for p in (source, hints.classes) if isinstance(p, str | os.PathLike)]
     with staged(Path(out_dir), inputs) as folder:
+        before = listed_files(Path(out_dir))
         with progress("Exporting"):
             traced = trace(opened, options.dynamic_size)
         contract = _contract(traced, options, hints)
@@ -88,7 +89,10 @@ def export(
         writer = _Writer(folder, gate, make_goldens(traced.reference.run, contract))
         for artifact, build in builders.items():
             writer.add(artifact, job, build, options.triton)
-        return writer.finish(traced, job)
+        manifest = writer.finish(traced, job)
+    if dropped := sorted(before - manifest.files.keys()):
+        warn(f"Removed {', '.join(dropped)}, which only the earlier package in {out_dir} had.")
+    return manifest
 
 
 def _open_images(
@@ -161,13 +165,14 @@ class _Writer:
 
     def finish(self, traced: Traced, job: SourceJob) -> Manifest:
         record = dump_record(self.goldens, self.held_to, self.gate.fingerprints or {}, job.contract)
-        readme = package_readme([*self.held_to], job.contract)
+        variant = job.model.metadata_props.get(VARIANT_KEY)
+        readme = package_readme([*self.held_to], job.contract, variant is not None)
         self._write({GOLDEN: record, README: readme.encode()})
         manifest = Manifest(
             written_with=versions(),
             source=job.source.origin,
             contract=job.contract,
-            variant=job.model.metadata_props.get(VARIANT_KEY),
+            variant=variant,
             architecture=msgspec.to_builtins(job.source.architecture),
             near_misses=tuple(traced.canonical.near_misses),
             files=self.files,

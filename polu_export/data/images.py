@@ -2,12 +2,13 @@
 
 import io
 import os
+import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from polu_export.errors import explained
@@ -16,17 +17,30 @@ from polu_export.util.arrays import Array
 Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | Array
 
 _READABLE = "apng avif bmp dib gif heic heif hif jfif jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff"
+READABLE = {f".{name}" for name in f"{_READABLE} webp".split()}
 # Most raw formats are TIFF files whose first image is only a thumbnail.
 _RAW = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"}
 _UNREADABLE = "dcm dds eps exr hdr ico j2k jp2 jxl pcx psd qoi svg tga xcf"
 # What a walk takes for a picture. One that we cannot decode is then reported, not passed over.
-SUFFIXES = _RAW | {f".{name}" for name in f"{_READABLE} webp {_UNREADABLE}".split()}
+SUFFIXES = READABLE | _RAW | {f".{name}" for name in _UNREADABLE.split()}
 # Named, because Pillow hands some other formats (EPS) to external programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF", "HEIF")
-_BITS_TAG, _PHOTOMETRIC_TAG = 258, 262
-_SRGB_PRIMARIES = (1, 2, 5, 6)  # In ITU-T H.273: BT.709, unspecified, and the two of BT.601.
+_FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF"]
+_SUBFILE_TAG, _BITS_TAG, _PHOTOMETRIC_TAG, _DNG_TAG = 254, 258, 262, 50706
+_IS_RAW = "it is a camera's raw file; convert it to JPEG or PNG"
+# In ITU-T H.273: BT.709, unspecified, and the two of BT.601; and linear light, PQ and HLG.
+_SRGB_PRIMARIES, _HDR_CURVES = (1, 2, 5, 6), (8, 16, 18)
+# Where each format states those two numbers, which Pillow does not report.
+_COLOUR_CODES = {
+    "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.S),
+    "AVIF": re.compile(rb"colrnclx\0(.)\0(.)", re.S),
+}
+_HEAD = 2**16
 
-pillow_heif.register_heif_opener()
+with suppress(ImportError):  # An extra, since its wheels hold GPL code.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    _FORMATS.append("HEIF")
 
 
 def read_image(picture: Picture, name: str | None = None) -> Image.Image:
@@ -38,14 +52,15 @@ def read_image(picture: Picture, name: str | None = None) -> Image.Image:
         if isinstance(picture, Image.Image):
             return _to_rgb(picture.copy() if picture.getexif() else picture, picture)
         if path and path.suffix.lower() in _RAW:
-            raise ValueError("it is a camera's raw file; convert it to JPEG or PNG")
+            raise ValueError(_IS_RAW)
         if isinstance(picture, bytes | bytearray | memoryview):
             picture = io.BytesIO(picture)
         try:
             with Image.open(picture, formats=_FORMATS) as image:
                 return _to_rgb(image)
         except UnidentifiedImageError:
-            raise ValueError("not a picture in a format that we read") from None
+            advice = "; for HEIC, install polu-export[heic]" * ("HEIF" not in _FORMATS)
+            raise ValueError(f"not a picture in a format that we read{advice}") from None
 
 
 def _from_array(array: Array) -> Image.Image:
@@ -61,11 +76,9 @@ def _to_rgb(image: Image.Image, opened: Image.Image | None = None) -> Image.Imag
     """`opened` is the image as Pillow opened it, if `image` is a copy."""
     opened = opened or image
     info, key = opened.info, _colour_key(opened)
+    _require_one_reading(opened)
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    primaries = info.get("nclx_profile", {}).get("color_primaries", 1)
-    if primaries not in _SRGB_PRIMARIES and not info.get("icc_profile"):
-        raise ValueError("it has wide-gamut or HDR colour but no ICC profile; save it as sRGB")
     alpha = None
     if key is not None:
         alpha = Image.fromarray(np.asarray(image) != key)
@@ -75,6 +88,23 @@ def _to_rgb(image: Image.Image, opened: Image.Image | None = None) -> Image.Imag
         image = _to_8_bits(image, opened)
     image = _to_srgb(image, info.get("icc_profile"))
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+def _require_one_reading(image: Image.Image) -> None:
+    head = b""
+    if image.format in ("TIFF", *_COLOUR_CODES) and (file := getattr(image, "fp", None)):
+        file.seek(0)  # Pillow seeks to the pixels before it decodes them.
+        head = file.read(_HEAD)
+    tags: Any = getattr(image, "tag_v2", None)
+    if tags and (_DNG_TAG in tags or tags.get(_SUBFILE_TAG, 0) & 1 or head[8:10] == b"CR"):
+        raise ValueError(_IS_RAW)
+    stated = image.info.get("nclx_profile", {})
+    primaries, curve = stated.get("color_primaries", 1), stated.get("transfer_characteristics", 1)
+    if image.format in _COLOUR_CODES and (found := _COLOUR_CODES[image.format].search(head)):
+        primaries, curve = ord(found[1]), ord(found[2])
+    unusual = primaries not in _SRGB_PRIMARIES or curve in _HDR_CURVES
+    if unusual and not image.info.get("icc_profile"):
+        raise ValueError("it has wide-gamut or HDR colour but no ICC profile; save it as sRGB")
 
 
 def _colour_key(image: Image.Image) -> int | None:

@@ -1,6 +1,5 @@
 """From a file, a published name or a live module to a `Source`, as it describes itself."""
 
-import copy
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,6 +24,7 @@ from polu_export.frontend.kinds import identify
 from polu_export.frontend.source import Model, Source, limit_weights
 from polu_export.models import checkpoint
 from polu_export.models.architecture import Architecture
+from polu_export.models.copying import copy_module
 from polu_export.models.modes import set_mode
 from polu_export.models.nin import NIN, decode_architecture
 from polu_export.package.contract import CONTRACT_KEY, Contract
@@ -114,11 +114,7 @@ def _copy_of(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     limit_weights(tensor.shape for tensor in module.parameters())
-    # Weight norm and its like keep a computed weight, which torch cannot copy.
-    held = (value for part in module.modules() for value in vars(part).values())
-    copies = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
-    with torch.no_grad(), explained("cannot copy the network"):
-        return set_mode(copy.deepcopy(module, copies).cpu().float(), training=False)
+    return set_mode(copy_module(module).cpu().float(), training=False)
 
 
 def from_module(module: nn.Module) -> Source:

@@ -1,9 +1,7 @@
 """Swapping a network's activations for PoLUs."""
 
-import copy
 import math
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +11,9 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
-from polu_export.errors import PoluError, explained, one_line
+from polu_export.errors import PoluError, explained, one_line, warn
 from polu_export.models.activations import RECTIFIERS, Calls, function_kind, module_kind
+from polu_export.models.copying import copy_module
 from polu_ops.module import PoLU
 
 # The negative branch starts at s^(a - 1) of its size. At e^-6, a ResNet-18's features moved by 15%.
@@ -46,7 +45,7 @@ def convert(
     go to `PoLU`. A network that calls an activation as a function, or one module twice, comes
     back as a `torch.fx.GraphModule` with the same parameter names.
     """
-    model = copy.deepcopy(model)
+    model = copy_module(model)
     device = next((parameter.device for parameter in model.parameters()), None)
     modes = {module: module.training for module in model.modules()}
     if keep_answers:
@@ -72,7 +71,7 @@ def convert(
     if not any(map(wanted, kinds)):
         raise PoluError("the network has no ReLU to convert" + f", only {left}: {why}" * bool(left))
     if left:
-        warnings.warn(f"convert left {left} as they are: {why}", stacklevel=2)
+        warn(f"convert left {left} as they are: {why}")
     return result
 
 

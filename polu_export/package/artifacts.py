@@ -30,7 +30,7 @@ PLAIN = Artifact(
     key="onnx",
     name="model.onnx",
     flags=("onnx",),
-    purpose="The network as it was defined, with one `polu::PoLU` node for each PoLU.",
+    purpose="The network as it was defined.",
     builder="compiler.job:build_plain",
 )
 FAST = Artifact(

@@ -15,6 +15,7 @@ from polu_export.package.migrate import from_version_1
 from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
+_TEXT = (".md", ".h", ".txt", ".pbtxt")  # Git may give these other line ends.
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
@@ -24,6 +25,9 @@ class Package:
     manifest: Manifest
 
     def verify(self, name: str) -> None:
+        if name.endswith(_TEXT):
+            self.read(name)
+            return
         with explained(f"cannot read {self.folder / name}"):
             self._require(name, checksum(self._path(name)))
 
@@ -31,14 +35,16 @@ class Package:
         """A file's content. The very bytes that are given are checked against the manifest."""
         with explained(f"cannot read {self.folder / name}"):
             content = self._path(name).read_bytes()
+        if name.endswith(_TEXT):
+            content = content.replace(b"\r\n", b"\n")
         self._require(name, hashlib.sha256(content).hexdigest())
         return content
 
     def _path(self, name: str) -> Path:
-        path = self.folder / name
+        path, size = self.folder / name, self.manifest.files[name].size
         if not path.is_file():
             raise PoluError(f"the package is incomplete: {path} is missing")
-        if path.stat().st_size != self.manifest.files[name].size:
+        if not size <= path.stat().st_size <= size * (2 if name.endswith(_TEXT) else 1):
             self._require(name, "")
         return path
 

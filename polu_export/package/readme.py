@@ -10,6 +10,7 @@ from polu_export.util.markdown import table
 # For each back end: its imports, and how it turns `batch` into `output`.
 _RUN = {
     "onnx": (
+        'import os\n\nos.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Before it starts.\n'
         "import onnxruntime",
         'session = onnxruntime.InferenceSession("{name}")\n'
         'output = session.run(None, {{"input": batch}})[0][0]',
@@ -40,12 +41,12 @@ def read(path):
 """
 _RUNTIMES = (
     f"Load `{FAST.name}` in onnxruntime on a CPU, and in OpenVINO, OpenCV or a browser. "
-    f"Load `{PLAIN.name}` in tools that read or convert graphs, and time both on a GPU. "
-    "It holds PoLU as a local function, which OpenVINO and OpenCV do not load."
+    f"Load `{PLAIN.name}` in tools that read or convert graphs, and time both on a GPU."
 )
+_FUNCTION = " It holds PoLU as a local function, which OpenVINO and OpenCV do not load."
 
 
-def package_readme(artifacts: Sequence[Artifact], contract: Contract) -> str:
+def package_readme(artifacts: Sequence[Artifact], contract: Contract, has_polu: bool) -> str:
     """Class names are the user's text, so the snippet reads them and the page holds none."""
     rows = [(f"`{artifact.name}`", artifact.purpose) for artifact in artifacts] + [
         (f"`{GOLDEN}`", "Synthetic inputs and the outputs that they should give."),
@@ -60,7 +61,7 @@ def package_readme(artifacts: Sequence[Artifact], contract: Contract) -> str:
         f"```python\n{_snippet(FAST if FAST in artifacts else artifacts[0], contract)}\n```",
         "Run `polu-export check .` on the machine that will serve the package.",
         table(["file", "purpose"], rows),
-        *[_RUNTIMES] * (FAST in artifacts),
+        *[_RUNTIMES + _FUNCTION * has_polu] * (FAST in artifacts),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -1,7 +1,8 @@
 """Putting a package in place: whole or not at all, and never over a file that is not ours.
 
 The new package is built beside the old one and is given links to the user's own files. The two
-folders then change places in one step.
+folders then change places in one step. Where the file system cannot do that, the new files are
+moved in one by one, and whoever finds that work begun finishes it.
 """
 
 import glob
@@ -16,9 +17,9 @@ from filelock import FileLock, Timeout
 from polu_export.errors import PoluError, one_line
 from polu_export.package.manifest import MANIFEST
 from polu_export.package.read import open_package
-from polu_export.util.files import exchange, scratch_name
+from polu_export.util.files import exchange, holds_a_mount, scratch_name
 
-_NEW, _OLD, _LOCK = "new", "old", "lock"
+_NEW, _MOVING, _LOCK = "next", "moving", "lock"
 
 
 @contextmanager
@@ -54,16 +55,39 @@ def _sweep(folder: Path) -> None:
     """Clear away what killed exports left. A living one holds its lock."""
     for scratch in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.tmp"):
         # Until it holds one of these, its owner may be about to take the lock.
-        if (scratch / _NEW).exists() or (scratch / _OLD).exists():
+        if (scratch / _NEW).exists() or (scratch / _MOVING).exists():
             with suppress(Timeout, OSError), FileLock(scratch / _LOCK, timeout=0):
                 _discard(scratch, folder)
 
 
 def _discard(scratch: Path, folder: Path) -> None:
-    with suppress(OSError):
-        if (scratch / _OLD).exists() and not folder.exists():
-            (scratch / _OLD).rename(folder)
+    with suppress(OSError, PoluError):
+        _move_in(scratch / _MOVING, folder)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move_in(new: Path, folder: Path) -> None:
+    """The manifest goes last, so this can be begun again at any point."""
+    if not (new / MANIFEST).exists():
+        return
+    kept = open_package(new).manifest.files
+    before = open_package(folder).manifest.files if (folder / MANIFEST).exists() else {}
+    for name in before.keys() - kept:
+        (folder / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:  # Triton fails on a model's empty folder.
+            with suppress(OSError):
+                (folder / parent).rmdir()
+    for name in [*kept, MANIFEST]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # It has been moved already.
+            (new / name).replace(folder / name)
+
+
+def listed_files(folder: Path) -> set[str]:
+    """Of the package that is there, if there is one."""
+    with suppress(PoluError):
+        return set(open_package(folder).manifest.files)
+    return set()
 
 
 def _our_files(folder: Path) -> set[str]:
@@ -72,7 +96,7 @@ def _our_files(folder: Path) -> set[str]:
         return set()
     if not folder.is_dir():
         raise PoluError(f"cannot write {folder}: it is a file, not a folder")
-    if Path.cwd().is_relative_to(folder) or _holds_a_mount(folder):
+    if Path.cwd().is_relative_to(folder) or holds_a_mount(folder):
         raise PoluError(
             f"cannot replace {folder}, which is or holds a mount point or the working folder: "
             "pass a new folder in it"
@@ -89,10 +113,6 @@ def _our_files(folder: Path) -> set[str]:
     except PoluError as error:
         raise PoluError(f"will not overwrite files that we did not write ({error})") from None
     return ours | {MANIFEST}
-
-
-def _holds_a_mount(folder: Path) -> bool:
-    return any(os.path.ismount(parent) for parent, _, _ in os.walk(folder))
 
 
 def _foreign(folder: Path, ours: set[str], below: str = "") -> Iterator[str]:
@@ -130,11 +150,11 @@ def _publish(scratch: Path, folder: Path) -> None:
         else:
             _link(source, target)
     shutil.copymode(folder, new)
-    old = new
-    if not exchange(new, folder):  # Between these two, `_discard` or `_sweep` would undo the first.
-        old = folder.rename(scratch / _OLD)
-        new.rename(folder)
+    if not exchange(new, folder):  # overlayfs cannot even rename a folder of a lower layer.
+        _move_in(new.rename(scratch / _MOVING), folder)
+        return
     # The originals take the place of their links, with whatever was written to them meanwhile.
+    old = new
     with suppress(OSError):
         for name in _foreign(old, ours):
             if not os.path.lexists(folder / name):

@@ -1,6 +1,5 @@
 """The loss of a batch and its count of wrong answers, as one module to compile."""
 
-import copy
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from polu_export.models.copying import copy_module
 from polu_export.models.devices import move
 from polu_export.models.nin import NIN
 from polu_export.package.contract import LUMA
@@ -74,7 +74,7 @@ class Objective(nn.Module):
         """What a step keeps for its backward pass, worked out without any memory; 0 if unknown."""
         sizes = []
         with suppress(Exception), torch.enable_grad():
-            ghost = move(copy.deepcopy(self.model), "meta")
+            ghost = move(copy_module(self.model), "meta")
             with torch.autograd.graph.saved_tensors_hooks(
                 lambda t: sizes.append(t.numel()), torch.as_tensor
             ):

@@ -1,6 +1,5 @@
 """A run's two checkpoints: the best network, and the state to resume from."""
 
-import copy
 from pathlib import Path
 
 import msgspec
@@ -10,6 +9,7 @@ from torch import nn
 from polu_export.errors import PoluError, explained
 from polu_export.formats.pt2 import dump_pt2
 from polu_export.models import checkpoint
+from polu_export.models.copying import copy_module
 from polu_export.models.devices import move
 from polu_export.models.modes import set_mode
 from polu_export.package.contract import CONTRACT_KEY
@@ -35,7 +35,7 @@ def as_program(model: nn.Module, settings: Settings) -> bytes:
     from polu_export.frontend.programs import export_program
 
     contract = settings.contract
-    plain = set_mode(move(copy.deepcopy(model), "cpu"), training=False)
+    plain = set_mode(move(copy_module(model), "cpu"), training=False)
     for parameter in plain.parameters():
         parameter.data = parameter.data.contiguous()
     with explained("the trained network could not be stored without its code"):

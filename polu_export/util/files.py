@@ -4,6 +4,7 @@ import ctypes
 import errno
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import BinaryIO
 
 from polu_export.errors import PoluError, one_line
 
+_MOUNTS = Path("/proc/self/mountinfo")
 _AT_FDCWD = -100
 _EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP
 
@@ -47,6 +49,16 @@ def write_text(path: Path, text: str) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def holds_a_mount(folder: Path) -> bool:
+    """Whether anything is mounted at or below `folder`, which has no links in its path."""
+    if not _MOUNTS.exists():
+        return any(os.path.ismount(parent) for parent, _, _ in os.walk(folder))
+    # Only this table shows a bind mount from the same file system. It spells spaces in octal.
+    points = (line.split(b" ")[4] for line in _MOUNTS.read_bytes().split(b"\n") if line)
+    spelled = (re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), p) for p in points)
+    return any(Path(os.fsdecode(point)).is_relative_to(folder) for point in spelled)
 
 
 def exchange(one: Path, other: Path) -> bool:

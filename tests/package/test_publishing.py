@@ -3,11 +3,13 @@
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
 
-from polu_export import PoluError, Predictor
+from polu_export import PoluError, Predictor, check
 from polu_export.package import write
 from polu_export.package.read import open_package
 from tests.helpers import ROOT
@@ -43,7 +45,8 @@ def full_disk():
     raise OSError(28, os.strerror(28))
 
 
-@pytest.mark.parametrize(("killed", "can_exchange"), [(False, True), (False, False), (True, True)])
+@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize("killed", [False, True])
 def test_a_failure_at_every_call(tmp_path, killed, can_exchange):
     seen = set()
     for fail_at in itertools.count():
@@ -61,6 +64,9 @@ def test_a_failure_at_every_call(tmp_path, killed, can_exchange):
                     publish(folder, patch, fail_at, lambda: os._exit(9), can_exchange)
                 finally:
                     os._exit(0)
+        if killed and not can_exchange:  # The next export finishes the work, even if it fails.
+            with suppress(KeyError), write.staged(folder):
+                raise KeyError
         package = open_package(folder)
         for name in package.manifest.files:
             package.verify(name)
@@ -87,3 +93,51 @@ def test_names_and_weights_come_from_one_export(tmp_path, monkeypatch):
     monkeypatch.setattr(type(folder), "read_bytes", replaced_meanwhile)
     with pytest.raises(PoluError, match="replaced as it was read"):
         Predictor(folder)
+
+
+def with_own_mounts(mount, folder, destination):
+    """Publishes `NEW` after the shell command `mount`, and gives what went wrong."""
+    code = (
+        "import pathlib, shutil, sys; from polu_export import check; "
+        "from polu_export.package.write import staged\n"
+        "with staged(pathlib.Path(sys.argv[1])) as new:\n"
+        "    shutil.copytree(sys.argv[2], new, dirs_exist_ok=True)\n"
+        "assert check(sys.argv[1]).passed"
+    )
+    unshare = [shutil.which("unshare") or "false", "--map-root-user", "--mount"]
+    script = f'{mount} || exit; touch mounted; exec "$@"'
+    command = [*unshare, "sh", "-c", script, "sh", sys.executable, "-c", code, destination, NEW]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if not (folder / "mounted").exists():
+        pytest.skip("this user may not mount")
+    return done.stderr
+
+
+def test_a_folder_that_is_mounted_in_a_package_keeps_its_files(tmp_path):
+    shutil.copytree(OLD, tmp_path / "my package")
+    for name in ("photos", "my package/photos"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "photos" / "a.png").touch()
+    said = with_own_mounts("mount --bind photos my*/photos", tmp_path, "my package")
+    assert "mount point" in said
+    assert (tmp_path / "photos" / "a.png").exists()
+
+
+def test_a_package_in_a_containers_image_is_replaced(tmp_path):
+    shutil.copytree(OLD, tmp_path / "image" / "p")
+    for name in ("upper", "work", "root"):
+        (tmp_path / name).mkdir()
+    mount = "mount -t overlay overlay -o userxattr,lowerdir=image,upperdir=upper,workdir=work root"
+    assert with_own_mounts(mount, tmp_path, "root/p") == ""
+    assert open_package(tmp_path / "upper" / "p").manifest.version == 2
+
+
+@pytest.mark.parametrize("package", [OLD, NEW])
+def test_a_package_survives_windows_line_ends(package, tmp_path):
+    folder = shutil.copytree(package, tmp_path / "p")
+    for name in ("README.md", "manifest.json"):
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
+    assert check(folder).passed
+    (folder / "README.md").write_bytes((folder / "README.md").read_bytes().replace(b"e", b"E"))
+    with pytest.raises(PoluError, match="checksum"):
+        check(folder)

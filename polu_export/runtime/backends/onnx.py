@@ -1,5 +1,6 @@
 """onnxruntime."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -27,6 +28,9 @@ _FOR_SHAPES = {
     "Add", "Cast", "Concat", "ConstantOfShape", "Div", "Equal", "Gather", "Mod", "Mul", "Range",
     "Reshape", "Shape", "Size", "Slice", "Squeeze", "Sub", "Unsqueeze", "Where",
 }  # fmt: skip
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    ort.disable_telemetry_events()  # The caller may have started onnxruntime before it was set.
 
 
 def find_provider(name: str) -> str:
