@@ -1,10 +1,11 @@
 """The official CIFAR-10 and CIFAR-100 archives: python or binary, packed or unpacked."""
 
+import hashlib
 import io
 import pickle
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +17,8 @@ from polu_export.data.transform import Pixels
 from polu_export.errors import PoluError
 
 MAX_UNPACKED = 2**30  # The real archives unpack to under 200 MB.
+# Of CIFAR-10's class names and of CIFAR-100's, with `crab` and with Hugging Face's `cra`.
+_CLASS_DIGESTS = ("66c673d653014822", "77827c4c023a75b4", "6a7b571b8e640a21")
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _NAMES = r"batches\.meta(\.txt)?|meta|fine_label_names\.txt"
 
@@ -41,6 +44,11 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("_codecs", "encode"):  # Bytes, as Python 3 writes them for Python 2.
             return lambda text, _: text.encode("latin1")
         raise pickle.UnpicklingError(f"its pickle asks to run {module}.{name}, which we refuse")
+
+
+def is_cifar(classes: Iterable[str]) -> bool:
+    """Whether these are the classes of CIFAR-10 or CIFAR-100, in any copy."""
+    return hashlib.sha256(" ".join(sorted(classes)).encode()).hexdigest()[:16] in _CLASS_DIGESTS
 
 
 def find_batches(folder: Path) -> Path | None:

@@ -36,12 +36,37 @@ class Dataset:
 
     def divide(self, count: int) -> tuple["Dataset", "Dataset"]:
         """`count` images drawn at random, the same on every call, and the rest."""
-        # Not 0 or 42: data that was shuffled with the same seed would come out sorted again.
-        chosen = np.random.default_rng(0x706F6C75).permutation(len(self)) < count
+        chosen = self._lots() < count
         return self._where(chosen), self._where(~chosen)
 
-    def sample(self, count: int | None) -> "Dataset":
-        return self if count is None else self.divide(count)[0]
+    def hold_out(self, count: int) -> tuple["Dataset", "Dataset"]:
+        """Likewise, but from each class in proportion, and never a class's last image."""
+        turns, sizes = self._turns()
+        chosen = self._first(count, (turns + 0.5) / sizes) & (turns < sizes - 1)
+        return self._where(chosen), self._where(~chosen)
+
+    def sample(self, count: int | None, by_class: bool = False) -> "Dataset":
+        """With `by_class`, one image of each class comes first, and the rest in proportion."""
+        if count is None:
+            return self
+        if not by_class:
+            return self.divide(count)[0]
+        turns, sizes = self._turns()
+        return self._where(self._first(count, turns / sizes))
+
+    def _lots(self) -> Rows:
+        # Not 0 or 42: data that was shuffled with the same seed would come out sorted again.
+        return np.random.default_rng(0x706F6C75).permutation(len(self))
+
+    def _turns(self) -> tuple[Rows, Rows]:
+        """Each image's place in a random order of its class, and the size of that class."""
+        labels = np.zeros(len(self), np.int64) if self.labels is None else self.labels
+        sizes = np.bincount(labels)
+        places = np.argsort(np.lexsort((self._lots(), labels)))
+        return places - (sizes.cumsum() - sizes)[labels], sizes[labels]
+
+    def _first(self, count: int, keys: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.argsort(np.lexsort((self._lots(), keys))) < count
 
     def _where(self, keep: NDArray[np.bool_]) -> "Dataset":
         labels = None if self.labels is None else self.labels[keep]

@@ -127,7 +127,7 @@ def from_module(module: nn.Module) -> Source:
     return Source(
         module,
         (3, *described.size),
-        any_size=described.preprocessing != "zca",
+        any_size=not described.whitens,
         unit_range=True,
         standardizes=True,
         transform=described.transform,

@@ -2,6 +2,6 @@
 
 from typing import Literal
 
-Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu"]
+Activation = Literal["polu", "relu", "leaky-relu", "prelu", "elu", "gelu"]
 Exponents = Literal["channel", "shared", "fixed"]
-Preprocessing = Literal["standardize", "contrast", "zca"]
+Preprocessing = Literal["standardize", "contrast", "zca", "pixel-zca"]

@@ -1,6 +1,6 @@
 """Everything needed to rebuild a network, as plain data."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -24,7 +24,10 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     exponents: Exponents = "channel"
     exponent: Annotated[float, Meta(ge=2**-10, le=16)] = 0.5
     max_slope: Annotated[float, Meta(gt=0)] | None = 4.0
+    scale: Annotated[float, Meta(gt=0, le=1e6)] | None = None  # the s of PoLU(s x) / s
+    learns_scale: bool = False
     batch_norm: bool = False
+    whole_windows: bool = False  # whether pools leave out a last window that overhangs
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.5
     preprocessing: Preprocessing = "standardize"
     # How pictures were brought to `size` for training.
@@ -36,6 +39,16 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def transform(self) -> Transform:
         return Transform.of(self.size, self.resize, self.stretch, self.interpolation)
 
+    @property
+    def whitens(self) -> bool:
+        """ZCA's matrix ties the network to its size."""
+        return self.preprocessing in ("zca", "pixel-zca")
+
     def __post_init__(self) -> None:
-        if self.preprocessing == "zca" and self.size[0] * self.size[1] > MAX_ZCA_PIXELS:
+        if self.whitens and self.size[0] * self.size[1] > MAX_ZCA_PIXELS:
             raise ValueError("ZCA is limited to 64x64 images: choose another --preprocessing")
+
+
+def read_architecture(fields: dict[str, Any]) -> Architecture:
+    """As any release stored it. Format 1 has no `stretch`, since it always stretched."""
+    return msgspec.convert({"stretch": True} | fields, Architecture)

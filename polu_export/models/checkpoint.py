@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from polu_export.errors import PoluError, explained
-from polu_export.models.architecture import Architecture
+from polu_export.models.architecture import Architecture, read_architecture
 from polu_export.models.nin import NIN
 from polu_export.util.files import atomic_write
 
 FORMAT = "polu-export checkpoint"
-VERSION = 2
+VERSION = 3
 
 
 def save(model: NIN, path: str | os.PathLike[str], **extra: object) -> None:
@@ -83,7 +83,7 @@ def architecture_of(content: Mapping[str, Any]) -> Architecture:
     if "architecture" not in content:
         raise PoluError("the file holds only the state of a run: pass the run's model.pt")
     with explained("the checkpoint's architecture is invalid"):
-        return msgspec.convert(content["architecture"], Architecture)
+        return read_architecture(content["architecture"])
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from polu_export.models.architecture import Architecture
+from polu_export.models.architecture import Architecture, read_architecture
 from polu_export.models.preprocessing import build_preprocessing
 from polu_ops.module import PoLU
 
@@ -22,9 +22,10 @@ class NIN(nn.Module):
         self.architecture = architecture
         self.preprocess = build_preprocessing(architecture)
         layers: OrderedDict[str, nn.Module] = OrderedDict()
+        overhang = not architecture.whole_windows
         pools = {
-            3: nn.MaxPool2d(3, 2, ceil_mode=True),
-            6: nn.AvgPool2d(3, 2, ceil_mode=True, count_include_pad=False),
+            3: nn.MaxPool2d(3, 2, ceil_mode=overhang),
+            6: nn.AvgPool2d(3, 2, ceil_mode=overhang, count_include_pad=False),
         }
         channels = 3
         for i, (kernel, full_width) in enumerate(CONVOLUTIONS, start=1):
@@ -57,7 +58,7 @@ class NIN(nn.Module):
 
 
 def decode_architecture(extra_state: Tensor) -> Architecture:
-    return msgspec.json.decode(bytes(extra_state.to(torch.uint8).tolist()), type=Architecture)
+    return read_architecture(msgspec.json.decode(bytes(extra_state.to(torch.uint8).tolist())))
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, architecture: Architecture) -> nn.Conv2d:
@@ -75,13 +76,17 @@ def _convolution(inputs: int, outputs: int, kernel: int, architecture: Architect
 def _activation(channels: int, architecture: Architecture) -> nn.Module:
     match architecture.activation:
         case "polu":
-            return PoLU(
+            layer = PoLU(
                 channels if architecture.exponents == "channel" else 1,
                 architecture.exponent,
                 variant=architecture.variant,
                 learnable=architecture.exponents != "fixed",
                 max_slope=architecture.max_slope,
+                scale=architecture.scale,
             )
+            if layer.log_scale is not None:
+                layer.log_scale.requires_grad_(architecture.learns_scale)
+            return layer
         case "relu":
             return nn.ReLU()
         case "leaky-relu":
@@ -90,3 +95,5 @@ def _activation(channels: int, architecture: Architecture) -> nn.Module:
             return nn.PReLU(channels)
         case "elu":
             return nn.ELU()
+        case "gelu":
+            return nn.GELU()

@@ -1,6 +1,6 @@
 """Preprocessing as modules, so that it is saved and exported with the weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -77,12 +77,7 @@ class Whiten(nn.Module):
         self.register_buffer("matrix", torch.eye(features))
 
     def fit(self, pixels: Pixels) -> None:
-        mean = torch.zeros_like(self.mean, dtype=torch.float64)
-        moment = torch.zeros_like(self.matrix, dtype=torch.float64)
-        for chunk in pixels.split(2048):
-            rows = self.contrast(chunk.to(mean.device) / 255).flatten(1)
-            mean += rows.sum(0) / len(pixels)
-            moment += rows.T @ rows / len(pixels)
+        mean, moment = _moments(pixels, lambda x: self.contrast(x).flatten(1), self.mean.device)
         values, vectors = torch.linalg.eigh(moment - mean.outer(mean))
         self.mean.copy_(mean)
         self.matrix.copy_(vectors * (values.clamp(min=0) + 0.1).rsqrt() @ vectors.T)
@@ -92,11 +87,67 @@ class Whiten(nn.Module):
         return rows.reshape(-1, x.shape[1], x.shape[2], x.shape[3])
 
 
-def build_preprocessing(architecture: Architecture) -> Standardize | Contrast | Whiten:
+class PixelWhiten(nn.Module):
+    """Contrast normalisation and ZCA that keep the scale of pixels from 0 to 255.
+
+    PoLU bends at 1 whatever its input's size, so the scale decides which function is trained.
+    """
+
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.least_contrast, self.least_root = 40.0, 10.0
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("matrix", torch.eye(features))
+
+    def fit(self, pixels: Pixels) -> None:
+        device = self.mean.device
+        total = sum(chunk.to(device).sum(0).flatten() for chunk in pixels.split(2048))
+        self.mean.copy_(torch.as_tensor(total) / len(pixels))
+        contrast = _moments(pixels, lambda x: self._centred(x)[1], device)[0]
+        values, vectors = torch.linalg.eigh(_moments(pixels, self._evened, device)[1])
+        roots = contrast * values.clamp(min=0).sqrt()
+        gains = roots.square().mean().sqrt() / roots.clamp(min=self.least_root)
+        self.matrix.copy_(vectors * (contrast * gains) @ vectors.T)
+
+    def _centred(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image as a row, less the mean image and its own mean, and its deviation."""
+        rows = x.flatten(1) * 255 - self.mean
+        rows = rows - rows.mean(1, keepdim=True)
+        return rows, (rows * rows).mean(1, keepdim=True).sqrt()
+
+    def _evened(self, x: Tensor) -> Tensor:
+        rows, deviation = self._centred(x)
+        return rows / deviation.clamp(min=self.least_contrast)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._evened(x) @ self.matrix).reshape(-1, x.shape[1], x.shape[2], x.shape[3])
+
+
+def _moments(
+    pixels: Pixels, to_rows: Callable[[Tensor], Tensor], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The mean of the images' rows, and of each row's outer product with itself."""
+    mean = moment = torch.zeros((), dtype=torch.float64, device=device)
+    for chunk in pixels.split(2048):
+        rows = to_rows(chunk.to(device) / 255)
+        mean = mean + rows.sum(0).double() / len(pixels)
+        moment = moment + (rows.T @ rows).double() / len(pixels)
+    return mean, moment
+
+
+def build_preprocessing(
+    architecture: Architecture,
+) -> Standardize | Contrast | Whiten | PixelWhiten:
+    features = 3 * architecture.size[0] * architecture.size[1]
     match architecture.preprocessing:
         case "standardize":
             return Standardize([0.5] * 3, [0.25] * 3)
         case "contrast":
             return Contrast()
         case "zca":
-            return Whiten(3 * architecture.size[0] * architecture.size[1])
+            return Whiten(features)
+        case "pixel-zca":
+            return PixelWhiten(features)

@@ -12,6 +12,7 @@ from polu_export.data.dataset import Dataset
 from polu_export.errors import PoluError
 from polu_export.models.devices import move
 from polu_export.models.nin import NIN
+from polu_export.training.division import validation_and_training
 from polu_export.training.hardware import Hardware
 from polu_export.training.images import Images, require_room
 from polu_export.training.initial import Prepared, initialize
@@ -23,7 +24,6 @@ from polu_export.training.settings import Settings
 from polu_export.training.step import Stepper
 from polu_export.util.machine import usable_memory
 
-MAX_VALIDATION = 2000
 # Compiling takes about a minute, which this many full-width 32x32 images repay.
 _COMPILE_FROM = {"cpu": 50_000, "cuda": 1_000_000}
 _SMALL_BATCH = 2**17  # pixels: no network's step on so few needs to be sized first
@@ -38,8 +38,7 @@ def fit(
     deadline: float = math.inf,
 ) -> list[Epoch]:
     """Train from the start, or from the folder's last checkpoint, to the end."""
-    dataset = dataset.sample(settings.limit)
-    parts = dataset.divide(min(MAX_VALIDATION, max(1, len(dataset) // 10)))
+    parts = validation_and_training(dataset, settings)
     batch = min(settings.batch_size, len(parts[1])) // hardware.processes * hardware.processes
     if batch < 2 * hardware.processes:
         raise PoluError("a batch must hold at least two images for each process")
@@ -103,4 +102,6 @@ def _should_compile(settings: Settings, images: int, hardware: Hardware) -> bool
         return bool(settings.compile) and hardware.can_compile
     network = settings.architecture
     work = settings.epochs * images * network.width * math.prod(network.size) / 1024
-    return hardware.can_compile and work >= _COMPILE_FROM[hardware.device.type]
+    # On a CPU, only PReLU gains: torch's own backward pass for it is slow.
+    gains = hardware.device.type == "cuda" or network.activation == "prelu"
+    return hardware.can_compile and gains and work >= _COMPILE_FROM[hardware.device.type]

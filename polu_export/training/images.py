@@ -13,6 +13,7 @@ from torch import Tensor
 from polu_export.data.dataset import Dataset
 from polu_export.errors import PoluError, explained
 from polu_export.package.contract import Contract
+from polu_export.training.division import balanced
 from polu_export.util.progress import progress
 
 
@@ -36,6 +37,7 @@ class Images:
         self, dataset: Dataset, contract: Contract, device: torch.device, folder: Path
     ) -> None:
         labels = contract.labels_of(dataset)
+        self._labels = labels
         self.labels, self._device = torch.tensor(labels, device=device), device
         self._shape, self._size = (3, *contract.shape[1:]), _image_bytes(contract)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`close` closes it.)
@@ -65,6 +67,10 @@ class Images:
             self._file.seek(row * self._size)
             self._file.readinto(image)
         return torch.from_numpy(pixels).to(self._device)
+
+    def rows(self, balance: bool) -> Tensor:
+        """Those of one epoch, in order and on the CPU."""
+        return torch.from_numpy(balanced(self._labels)) if balance else torch.arange(len(self))
 
     def split(self, size: int) -> Iterator[Tensor]:
         return (pixels for pixels, _ in self.batches(torch.arange(len(self)), size))

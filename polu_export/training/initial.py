@@ -28,6 +28,8 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
     if not (settings.start and settings.start.init):
         if isinstance(network, NIN):
             network.preprocess.fit(train)
+            if settings.head_gain is not None:
+                _start_as_he(network, settings.head_gain)
         return
     rows = torch.randperm(len(train))
 
@@ -41,3 +43,12 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
         temper_head(objective, [x for x, _ in batches(_TEMPER_IMAGES)])
     else:
         fit_head(network, prepared.old_head, batches(_HEAD_IMAGES), objective.autocast)
+
+
+@torch.no_grad()
+def _start_as_he(network: NIN, head_gain: float) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    network.classifier.weight.mul_(head_gain)
+    network.classifier.bias.zero_()

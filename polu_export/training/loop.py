@@ -43,7 +43,8 @@ class Loop:
     deadline: float  # as `time.time()`
 
     def run(self, report: Callable[[Epoch], None]) -> list[Epoch]:
-        self._steps = len(self.train) // self.batch  # in one epoch
+        self._rows = self.train.rows(self.settings.balance)
+        self._steps = len(self._rows) // self.batch  # in one epoch
         state, total = self.state, self._steps * self.settings.epochs
         leader = self.hardware.rank == 0
         self._clock = self._saved_at = time.monotonic()
@@ -66,8 +67,8 @@ class Loop:
         )
 
     def _order(self, epoch: int) -> torch.Tensor:
-        order = np.random.default_rng(self._seed(0, epoch)).permutation(len(self.train))
-        return torch.from_numpy(order[: self._steps * self.batch]).to(self.hardware.device)
+        order = np.random.default_rng(self._seed(0, epoch)).permutation(len(self._rows))
+        return self._rows[order[: self._steps * self.batch]].to(self.hardware.device)
 
     def _train_epoch(self, order: torch.Tensor, total: int, advance: Callable[[int], None]) -> None:
         state, hardware, batches = self.state, self.hardware, order.split(self.batch)
@@ -97,7 +98,7 @@ class Loop:
         self._reseed(2, state.step)
         stepper.refresh_norms(self.train.batches(order[: _NORM_BATCHES * self.batch], self.batch))
         held_out = stepper.error(
-            self.validation.batches(torch.arange(len(self.validation)), self.batch)
+            self.validation.batches(self.validation.rows(self.settings.balance), self.batch)
         )
         self._tick()
         state.history.append(

@@ -65,9 +65,9 @@ class Objective(nn.Module):
 
     def _augmented(self, x: Tensor) -> Tensor:
         if self.training and self.trimmed:
-            x = crop_and_flip(x, 0, self.trim)
+            x = crop_and_flip(x, 0, self.trim, self.settings.flip)
         elif self.training and self.settings.augment:
-            x = crop_and_flip(x, self.shift)
+            x = crop_and_flip(x, self.shift, flip=self.settings.flip)
         return x.contiguous(memory_format=self.layout)
 
     def saved_bytes(self, batch: int) -> int:

@@ -59,9 +59,13 @@ def build_optimizers(model: nn.Module, settings: Settings) -> list[Optimizer]:
 def _optimizers(named: dict[str, nn.Parameter], settings: Settings) -> list[Optimizer]:
     rate, decay = settings.learning_rate, settings.weight_decay
     if settings.optimizer == "sgd":
-        return [
-            torch.optim.SGD(named.values(), rate, momentum=0.9, weight_decay=decay, foreach=True)
-        ]
+        by_rate: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in named.items():
+            factor = settings.bias_rate if name.endswith("bias") else 1
+            factor *= settings.head_rate if name.startswith("classifier.") else 1
+            by_rate.setdefault(rate * factor, []).append(parameter)
+        rated = [{"params": parameters, "lr": own} for own, parameters in by_rate.items()]
+        return [torch.optim.SGD(rated, rate, momentum=0.9, weight_decay=decay, foreach=True)]
     # By name, which also finds them in an exported program.
     exponents = [named.pop(name) for name in list(named) if name.endswith("raw_exponent")]
     scales = [named.pop(name) for name in list(named) if name.endswith("log_scale")]

@@ -8,7 +8,7 @@ from polu_export.models import Activation, Exponents, Preprocessing
 from polu_export.training.recipes import RECIPES
 from polu_export.util.options import flag, switch
 
-EXPERIMENTS = ("activations", "sharing", "variant", "gradient", "sweep")
+EXPERIMENTS = ("table", "activations", "sharing", "variant", "gradient", "sweep")
 UNUSED_HINTS = ("classes", "multi_label")  # The data names the classes.
 
 
@@ -19,8 +19,9 @@ class RunSize:
     )
     epochs: int | None = flag("[default: the recipe's]", int, least=1)
     width: float | None = flag("Multiplies every NIN layer's channels.  [default: 1]", float)
+    dropout: float | None = flag("After a NIN's pools.  [default: the recipe's]", float)
     limit: int | None = flag("Use only this many training images.", int, least=1)
-    compile: bool | None = flag("[default: for long runs, given a compiler]", bool)
+    compile: bool | None = flag("[default: where it saves time]", bool)
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class TrainOptions:
     exponent: float | None = flag("The starting or fixed exponent.  [default: 0.5]", float)
     max_slope: float | None = flag("Cap on PoLU's d/dx.  [default: the recipe's]", float)
     exact_gradient: bool = switch("No cap, as in the paper.")
-    augment: bool | None = flag("Random shifts and flips.  [default: on]", bool)
+    augment: bool | None = flag("Random shifts, and flips with --flip.  [default: on]", bool)
+    flip: bool | None = flag("A mirror image has the same class.  [default: for CIFAR]", bool)
     preprocessing: str | None = flag("[default: the recipe's]", choices=get_args(Preprocessing))
     size: tuple[int, ...] | None = flag("Train at this size.", int, metavar="H[,W]", listed=True)
     batch_size: int | None = flag("Over all processes.  [default: the recipe's]", int, least=1)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from polu_export.data.cifar import is_cifar
 from polu_export.data.dataset import Dataset
 from polu_export.data.open import Data, locate
 from polu_export.data.transform import Size, Transform
@@ -16,7 +17,7 @@ from polu_export.training.recipes import RECIPES
 from polu_export.training.settings import Settings, Start, make_settings
 from polu_export.util.options import given, spelled, take
 
-_POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope")
+_POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope", "scale")
 _FULL_RATE_IMAGES = 1000
 _NIN_HINTS = ("resize", "interpolation", "stretch", "variant")
 
@@ -35,6 +36,7 @@ def plan(data: Data, dataset: Dataset, **options: Any) -> Settings:
         options |= given(hints) | {"size": size, "classes": dataset.classes}
     else:
         options |= _start(init, hints, dataset, options)
+    options.setdefault("flip", is_cifar(dataset.classes))
     if recipe == "finetune":  # Larger steps would learn a few pictures by heart.
         share = min(1, min(len(dataset), options.get("limit") or len(dataset)) / _FULL_RATE_IMAGES)
         options.setdefault("learning_rate", RECIPES[recipe]["learning_rate"] * share**2)

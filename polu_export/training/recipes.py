@@ -18,16 +18,22 @@ RECIPES: dict[str, dict[str, Any]] = {
     "short": _SHORT,
     "long": _SHORT | {"epochs": 20, "weight_decay": 0.06, "shift": 3, "trim": 8, "max_slope": 1.0},
     "paper": {
-        "epochs": 100,
+        # From the paper:
         "optimizer": "sgd",
-        "schedule": "step",
         "learning_rate": 0.04,
         "weight_decay": 5e-4,
         "label_smoothing": 0.0,
         "shift": 4,
         "batch_norm": False,
+        # What it leaves unsaid, from MatConvNet's NIN example:
+        "epochs": 103,
+        "schedule": "stages",
+        "bias_rate": 10.0,
+        "head_rate": 0.001,
+        "head_gain": 0.1,
         "dropout": 0.5,
-        "preprocessing": "zca",
+        "whole_windows": True,
+        "preprocessing": "pixel-zca",
     },
     "finetune": {
         "epochs": 6,

@@ -13,6 +13,8 @@ from polu_export.models.architecture import Architecture
 from polu_export.package.contract import Contract
 from polu_export.training.recipes import RECIPES
 
+_WARM_UP = (0.05, 0.25, 0.5)  # one epoch each
+
 
 class Start(msgspec.Struct, frozen=True, kw_only=True):
     """A network that is not a new NIN, and how to build it again."""
@@ -30,15 +32,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     start: Start | None = None
     epochs: Annotated[int, Meta(ge=1, le=100_000)]
     optimizer: Literal["sgd", "muon", "adam"]
-    schedule: Literal["step", "linear"]
+    schedule: Literal["step", "stages", "linear"]
     learning_rate: Annotated[float, Meta(gt=0)]
     weight_decay: Annotated[float, Meta(ge=0)]
+    bias_rate: float = 1.0  # SGD's rate for biases, as a factor
+    head_rate: float = 1.0  # likewise for a NIN's last layer
+    # If set, a new NIN starts with He's weights throughout, and its last layer with this share.
+    head_gain: float | None = None
     label_smoothing: float
     shift: int  # the largest random translation, in pixels of a 32x32 image
     trim: int = 0  # how much smaller a NIN's crops are early in the run, likewise
     freeze_norms: bool = False  # whether batch norm keeps the statistics that it came with
     leeway: float = 0.0  # the standard errors by which a later epoch may trail and still be kept
     augment: bool = True
+    flip: bool = True  # whether augmentation mirrors pictures
+    # Where the validation pictures come from. Runs of formats 1 and 2 drew them from all classes.
+    validation: Literal["own", "by class", "drawn"] = "drawn"
+    balance: bool = False  # whether the pictures of rare classes are repeated
     batch_size: Annotated[int, Meta(ge=2)] = 128
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     limit: Annotated[int, Meta(ge=4)] | None = None
@@ -65,6 +75,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The share of the learning rate in use, `progress` of the way through the run."""
         if self.schedule == "step":
             return 1.0 if progress < 0.8 else 0.1
+        if self.schedule == "stages":
+            warm = (*_WARM_UP, 1.0)[min(int(progress * self.epochs), len(_WARM_UP))]
+            return min(warm, 1.0 if progress < 83 / 103 else 0.1 if progress < 93 / 103 else 0.01)
         return min(0.1 + progress / 0.05, (1 - progress) / 0.8, 1.0)
 
     def keeps(self, errors: Sequence[float], images: int) -> bool:
@@ -82,7 +95,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 def make_settings(recipe: str, options: dict[str, Any]) -> Settings:
     """A recipe with `options` laid over it: fields of `Settings` and of `Architecture` alike."""
-    fields = RECIPES[recipe] | options | {"recipe": recipe}
+    fields = {"validation": "by class", "balance": True, **RECIPES[recipe], **options}
+    fields["recipe"] = recipe
     network = {name: fields.pop(name) for name in Architecture.__struct_fields__ if name in fields}
     with explained("invalid training settings"):
         return msgspec.convert(msgspec.to_builtins({"architecture": network} | fields), Settings)

@@ -30,8 +30,10 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "exact": ("PoLU, exact gradient", {"max_slope": None}),
     **{f"fixed-{a}": (f"PoLU, fixed at {a}", {"exponents": "fixed", "exponent": a}) for a in SWEEP},
 }
-ACTIVATIONS = ("polu", "relu", "prelu", "leaky-relu", "elu")
+IN_THE_PAPER = ("relu", "prelu", "polu")
+ACTIVATIONS = (*IN_THE_PAPER, "leaky-relu", "elu")
 EXPERIMENTS: dict[str, list[tuple[str, str]]] = {
+    "table": [(network, column) for column in COLUMNS for network in IN_THE_PAPER],
     "activations": [(network, column) for network in ACTIVATIONS for column in COLUMNS],
     "sharing": [("polu", ABLATED_ON), ("shared", ABLATED_ON)],
     "variant": [("polu", ABLATED_ON), ("mirrored", ABLATED_ON)],
@@ -58,7 +60,7 @@ class Trial:
 
 
 def list_trials(experiments: Sequence[str], columns: Sequence[str], seeds: int) -> list[Trial]:
-    """By default, all of them. The activations on C10+ come first, since they matter most."""
+    """By default, all of them. Those that test the paper soonest come first."""
     cells = dict.fromkeys(cell for name in experiments or EXPERIMENTS for cell in EXPERIMENTS[name])
     trials = [
         Trial(*cell, seed)
@@ -66,7 +68,14 @@ def list_trials(experiments: Sequence[str], columns: Sequence[str], seeds: int) 
         for cell in cells
         if cell[1] in (columns or COLUMNS)
     ]
-    return sorted(trials, key=lambda t: (t.column != ABLATED_ON, t.network not in ACTIVATIONS))
+    return sorted(trials, key=_urgency)
+
+
+def _urgency(trial: Trial) -> tuple[int, ...]:
+    """On CIFAR-10: the paper's table, other activations, more seeds, and then the ablations."""
+    stage = 0 if trial.network in IN_THE_PAPER else 1 if trial.network in ACTIVATIONS else 3
+    on_cifar100, augmented = COLUMNS[trial.column][0] == "cifar100", COLUMNS[trial.column][1]
+    return on_cifar100, max(stage, 2) if trial.seed else stage, trial.seed, stage, not augmented
 
 
 class Outcome(msgspec.Struct, frozen=True):

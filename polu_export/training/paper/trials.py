@@ -110,7 +110,8 @@ def _run_trial(setup: _Setup, trial: Trial) -> Outcome | None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # So that killing a trial leaves no helpers.
     dataset = open_dataset(setup.data[name], "train")
     if not (folder / SETTINGS).exists():
-        own: dict[str, Any] = NETWORKS[trial.network][1] | {"augment": augment, "seed": trial.seed}
+        own: dict[str, Any] = NETWORKS[trial.network][1] | {"seed": trial.seed}
+        own |= {"augment": augment, "flip": True}
         create_run(folder, plan(setup.data[name], dataset, **setup.options, **own))
     settings = msgspec.structs.replace(read_settings(folder), data=setup.data[name])
     with claim_hardware(setup.device) as hardware:
