@@ -8,12 +8,13 @@ import click
 from polu_cli import options, process
 from polu_cli.output import megabytes, print_json, print_table, say, warn
 from polu_export.api.options import BenchOptions, FileChoice
+from polu_export.data.options import DataOptions
 from polu_export.runtime.options import RunOptions
 
 
 @click.command("bench")
 @click.argument("package", metavar="DIR", type=options.PATH)
-@options.of(BenchOptions, FileChoice, RunOptions)
+@options.of(BenchOptions, DataOptions, FileChoice, RunOptions)
 @options.as_json
 def command(package: Path, as_json: bool, **flags: Any) -> None:
     """Latency, throughput, size and accuracy of each file on this machine."""

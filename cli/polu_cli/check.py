@@ -9,6 +9,7 @@ import click
 from polu_cli import options, process
 from polu_cli.output import print_json, print_table, say
 from polu_export.api.options import CheckOptions, FileChoice
+from polu_export.data.options import DataOptions
 from polu_export.errors import PoluError, explained
 from polu_export.frontend.hints import Hints
 from polu_export.runtime.options import RunOptions
@@ -30,7 +31,7 @@ def print_report(report: "Report") -> None:
 @click.command("check")
 @click.argument("package", metavar="DIR|FILE", type=options.PATH)
 @click.option("--against", metavar="MODEL", help="Compare layer by layer with this source.")
-@options.of(CheckOptions, FileChoice, RunOptions)
+@options.of(CheckOptions, DataOptions, FileChoice, RunOptions)
 @options.as_json
 @click.option("--junit", type=options.PATH, help="Write JUnit XML here.")
 @click.option("--html", type=options.PATH, help="Write a self-contained page here.")

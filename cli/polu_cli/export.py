@@ -10,6 +10,7 @@ from polu_cli.check import print_report
 from polu_cli.output import say
 from polu_export.api.options import ExportOptions
 from polu_export.compiler.options import CompileOptions
+from polu_export.data.options import DataOptions
 from polu_export.frontend.hints import Hints
 from polu_export.package.artifacts import ARTIFACTS, FLAGS
 
@@ -28,7 +29,7 @@ def _format(flag: str) -> options.Decorator:
 @click.argument("source", metavar="MODEL")
 @click.option("-o", "--output", type=options.PATH, default="model_export", show_default=True)
 @options.together([_format(flag) for flag in FLAGS])
-@options.of(ExportOptions, CompileOptions, Hints)
+@options.of(ExportOptions, DataOptions, CompileOptions, Hints)
 def command(source: str, output: Path, **flags: Any) -> None:
     """Write a verified package for a model file, or for a published model as hf:NAME."""
     from polu_export.frontend.kinds import identify

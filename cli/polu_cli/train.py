@@ -8,6 +8,7 @@ import click
 
 from polu_cli import options, process
 from polu_cli.output import say, warn
+from polu_export.data.options import DataOptions
 from polu_export.frontend.hints import Hints
 from polu_export.training.options import UNUSED_HINTS, DeviceOptions, RunSize, TrainOptions
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     "-o", "--output", type=options.PATH, help="The run's folder.  [default: runs/run-NNN]"
 )
 @click.option("--resume", is_flag=True, help="Continue the run in -o, or the latest in runs/.")
-@options.of(RunSize, TrainOptions, Hints, DeviceOptions, without=UNUSED_HINTS)
+@options.of(RunSize, TrainOptions, DataOptions, Hints, DeviceOptions, without=UNUSED_HINTS)
 def command(data: str | None, output: Path | None, **flags: Any) -> None:
     """Fine-tune a network, or train a PoLU-NIN, one of its baselines or your own network."""
     process.limit_torch(None)

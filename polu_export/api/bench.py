@@ -10,7 +10,7 @@ import numpy as np
 
 from polu_export.api.choice import choose_files
 from polu_export.api.options import BenchOptions, FileChoice
-from polu_export.data.open import open_dataset
+from polu_export.data.open import take_data
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError
 from polu_export.package.read import open_package
@@ -38,6 +38,7 @@ def bench(folder: str | os.PathLike[str], **keywords: Any) -> tuple[list[Timing]
     """The timings, and why each other model file was not run."""
     options, choice = take(BenchOptions, keywords), take(FileChoice, keywords)
     run, package = take(RunOptions, keywords), open_package(folder)
+    data = take_data(options.data, keywords)
     refuse_rest(keywords)
     contract, (artifacts, skipped) = package.manifest.contract, choose_files(package, choice)
     inputs = contract.encode(synthetic_inputs(contract.shape))
@@ -53,8 +54,9 @@ def bench(folder: str | os.PathLike[str], **keywords: Any) -> tuple[list[Timing]
             for a in artifacts
         }
         scores = {}
-        if options.data is not None:
-            dataset = open_dataset(options.data, "test").sample(options.limit)
+        if data is not None:
+            dataset = data.open("test").sample(options.limit)
+            data.report_copies(dataset.split)
             scores = {name: accuracy(engine, dataset, contract) for name, engine in engines.items()}
         single, many = (
             interleave(

@@ -11,7 +11,7 @@ import onnx
 from polu_export.api.choice import choose_files
 from polu_export.api.environment import environment
 from polu_export.api.options import CheckOptions, FileChoice
-from polu_export.data.open import Data, open_dataset
+from polu_export.data.open import DataSource, take_data
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import Hints
 from polu_export.graph.protos import without_bytes_input
@@ -42,7 +42,8 @@ def check(
     of `polu-export check`. Without `against`, ONNX files are checked without torch. Raises
     `MismatchError` if the contracts differ, and `PoluError` if the check cannot run.
     """
-    data, choice = take(CheckOptions, keywords).data, take(FileChoice, keywords)
+    data = take_data(take(CheckOptions, keywords).data, keywords)
+    choice = take(FileChoice, keywords)
     run, hints, path = take(RunOptions, keywords), take(Hints, keywords), Path(package)
     refuse_rest(keywords)
     run = replace(run, provider=find_provider(run.provider))
@@ -78,7 +79,7 @@ def check_package(
     package: Package,
     against: Reference | None = None,
     *,
-    data: Data | None = None,
+    data: DataSource | None = None,
     choice: FileChoice = FileChoice(),  # noqa: B008 (It is frozen.)
     run: RunOptions = RunOptions(),  # noqa: B008
     level: Level = "all",
@@ -91,7 +92,7 @@ def check_package(
         raise PoluError(
             f"without {PLAIN.name}, nothing says what --data should give: pass --against"
         )
-    dataset = None if data is None else open_dataset(data, "test", or_other=True)
+    dataset = None if data is None else data.open("test", or_other=True)
     reference = against or _own_reference(package)
     real = dataset and make_real(reference.run, dataset, contract)
     fingerprints = None if against else record.fingerprints or None

@@ -9,7 +9,7 @@ import msgspec
 
 from polu_export.api.options import EvalOptions
 from polu_export.data.class_names import read_classes, renamed
-from polu_export.data.open import Data, open_dataset
+from polu_export.data.open import Data, take_data
 from polu_export.errors import PoluError
 from polu_export.frontend.hints import Hints
 from polu_export.package.contract import Contract
@@ -29,13 +29,12 @@ def evaluate(
 ) -> Accuracy:
     """`describe` is told what was found in `data`, before the work begins."""
     options, run = take(EvalOptions, keywords), take(RunOptions, keywords)
-    hints = take(Hints, keywords)
+    hints, source = take(Hints, keywords), take_data(data, keywords)
     refuse_rest(keywords)
-    dataset, others = (
-        open_dataset(data, "test").sample(options.limit),
-        given(hints).keys() - {"classes"},
-    )
+    assert source
+    dataset, others = source.open("test").sample(options.limit), given(hints).keys() - {"classes"}
     describe(dataset.describe())
+    source.report_copies(dataset.split)
     if is_in_package(Path(model)) and not (others and Path(model).is_file()):
         if others:
             raise PoluError(

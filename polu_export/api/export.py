@@ -18,7 +18,7 @@ from polu_export.compiler.budget import Budget, divide_data
 from polu_export.compiler.job import Built, Job
 from polu_export.compiler.options import CompileOptions
 from polu_export.data.dataset import Dataset
-from polu_export.data.open import open_dataset
+from polu_export.data.open import DataSource, take_data
 from polu_export.errors import MismatchError, PoluError, explained, warn
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.resolve import open_source
@@ -62,7 +62,7 @@ def export(
         keywords.setdefault("input_shape", example.shape[1:])
     flags = {name for name in FLAGS if keywords.pop(name, False)}
     options, compiling = take(ExportOptions, keywords), take(CompileOptions, keywords)
-    hints = take(Hints, keywords)
+    hints, data = take(Hints, keywords), take_data(options.data, keywords)
     refuse_rest(keywords)
     artifacts = chosen(flags | set(FAST.flags if options.triton else ()))
     if compiling.max_drop > 100:
@@ -71,7 +71,7 @@ def export(
         raise PoluError("--target applies only with --native")
     builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
-    images = _open_images(options, artifacts)
+    images = _open_images(data, artifacts)
     opened = open_source(source, hints)
     inputs = [Path(p) for p in (source, hints.classes) if isinstance(p, str | os.PathLike)]
     with staged(Path(out_dir), inputs) as folder:
@@ -96,14 +96,14 @@ def export(
 
 
 def _open_images(
-    options: ExportOptions, artifacts: Sequence[Artifact]
+    data: DataSource | None, artifacts: Sequence[Artifact]
 ) -> tuple[Dataset, Dataset] | None:
     """Images to calibrate on, and others to judge by."""
     if any(artifact.needs_data for artifact in artifacts):
-        return divide_data(options.data)
-    if options.data is None:
+        return divide_data(data)
+    if data is None:
         return None
-    held_out = open_dataset(options.data, "test", or_other=True)
+    held_out = data.open("test", or_other=True)
     return held_out, held_out
 
 

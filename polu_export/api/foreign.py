@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from polu_export.data.open import Data, open_dataset
+from polu_export.data.open import DataSource
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.kinds import identify
@@ -32,7 +32,7 @@ from polu_export.util.files import checksum
 
 
 def check_file(
-    path: Path, against: Model, hints: Hints, data: Data | None, run: RunOptions
+    path: Path, against: Model, hints: Hints, data: DataSource | None, run: RunOptions
 ) -> Report:
     """Both are given the same tensor. `--mean` and `--std` are applied in front of both."""
     if identify(path) != "onnx":
@@ -58,9 +58,7 @@ def check_file(
             compare_logits(MAIN, engine(golden.inputs), golden.logits, golden.limits, contract)
         ]
         if data is not None:
-            real = make_real(
-                ours.reference.run, open_dataset(data, "test", or_other=True), contract
-            )
+            real = make_real(ours.reference.run, data.open("test", or_other=True), contract)
             actual = run_dataset(engine, real.dataset, contract, f"Checking {path.name}")
             logits.append(compare_logits("data", actual, real.logits, real.limits, contract))
     passed = not any(result.problem for result in logits)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from polu_export.data.dataset import Dataset
-from polu_export.data.open import Data, open_dataset
+from polu_export.data.open import DataSource
 from polu_export.errors import MismatchError, PoluError
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import Contract
@@ -24,12 +24,13 @@ _SENSITIVITY_IMAGES = 32
 _MAX_OUTPUTS = 2**27
 
 
-def divide_data(source: Data | None) -> tuple[Dataset, Dataset]:
+def divide_data(source: DataSource | None) -> tuple[Dataset, Dataset]:
     """Calibrate on the training split and judge on the test split, or on disjoint parts of one."""
     if source is None:
         raise PoluError("--int8 needs real images to calibrate on and be judged by: pass --data")
-    train = open_dataset(source, "train", or_other=True)
-    test = open_dataset(source, "test", or_other=True)
+    train = source.open("train", or_other=True)
+    test = source.open("test", or_other=True)
+    source.report_copies(test.split)
     if train.split == test.split:
         train, test = test.divide(int(np.clip(len(test) // 5, MIN_CALIBRATION, MAX_CALIBRATION)))
     if len(train) < MIN_CALIBRATION or len(test) < MIN_HELD_OUT:

@@ -6,19 +6,21 @@ import pickle
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from polu_export.data.dataset import Dataset, Item, Parts, Rows, number
+from polu_export.data.dataset import Dataset, Item, Part, Parts, Rows, number
 from polu_export.data.transform import Pixels
 from polu_export.errors import PoluError
 
 MAX_UNPACKED = 2**30  # The real archives unpack to under 200 MB.
 # Of CIFAR-10's class names and of CIFAR-100's, with `crab` and with Hugging Face's `cra`.
 _CLASS_DIGESTS = ("66c673d653014822", "77827c4c023a75b4", "6a7b571b8e640a21")
+_IMAGE = 3072
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _NAMES = r"batches\.meta(\.txt)?|meta|fine_label_names\.txt"
 
@@ -58,7 +60,9 @@ def find_batches(folder: Path) -> Path | None:
         for candidate in [folder, *sorted(folder.glob("cifar-10*"))]
         if candidate.is_dir()
         and any(
-            re.fullmatch("|".join(_BATCHES.values()), path.name) and path.is_file()
+            re.fullmatch("|".join(_BATCHES.values()), path.name)
+            and path.is_file()
+            and path.stat().st_size > _IMAGE  # A note named `test` is no batch.
             for path in candidate.iterdir()
         )
     ]
@@ -73,7 +77,8 @@ def read_cifar(path: Path) -> Parts:
     parts: Parts = {}
     for split, pattern in _BATCHES.items():
         if batches := {name: files[name] for name in sorted(files) if re.fullmatch(pattern, name)}:
-            parts[split] = partial(_read_split, batches, names[0] if names else None)
+            dataset = _read_split(batches, names[0] if names else None)
+            parts[split] = Part(len(dataset), partial(replace, dataset))
     if not parts:
         raise PoluError(f"{path} holds no CIFAR batches: unpack it, or pass a zip archive")
     return parts
@@ -131,7 +136,7 @@ def _batch(name: str, content: bytes) -> tuple[Pixels, np.ndarray]:
         pixels = np.frombuffer(fields["data"].state[-1], np.uint8)
         return pixels, np.array(fields.get("fine_labels") or fields["labels"])
     header = 1 if "batch" in name else 2  # CIFAR-100 has a coarse label before the fine one.
-    if len(content) % (header + 3072):
+    if len(content) % (header + _IMAGE):
         raise ValueError(f"{name} is cut off")
-    records = np.frombuffer(content, np.uint8).reshape(-1, header + 3072)
+    records = np.frombuffer(content, np.uint8).reshape(-1, header + _IMAGE)
     return records[:, header:], records[:, header - 1]

@@ -1,5 +1,6 @@
 """The value of `--classes`: names, or a file of them as people have it."""
 
+import ast
 import json
 import os
 import re
@@ -11,7 +12,10 @@ from typing import Any
 from polu_export.errors import ConflictError, PoluError, explained
 
 _SYNSET = re.compile(r"(n\d{8})[\s,]+(.+)")
-_NUMBERED = re.compile(r"(\d+)\s*[:,;\t ]\s*(.+)")
+_INDEX_FIRST = re.compile(r"(?P<index>\d+)\s*[:,;\t ]\s*(?P<name>.+)")
+_INDEX_LAST = re.compile(r"(?P<name>.+?)\s*[:,;\t ]\s*(?P<index>\d+)")
+_LITERAL = re.compile(r"\s*[{\[]\s*[\d'\"]")
+_NOT_A_NAME = re.compile(r"[\t;]|,\S|,$|^['\"]")  # what shows a table's row, or code
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,22 @@ def read_classes(value: str | os.PathLike[str] | Sequence[str]) -> Classes:
         return _checked(str(value).split(","), f"--classes {value}")
     with explained(f"cannot read {value}"):
         text = Path(value).read_text("utf-8-sig")
-        is_json = Path(value).suffix.lower() == ".json"
-        entries = _from_json(json.loads(text)) if is_json else _from_lines(text)
+        if Path(value).suffix.lower() == ".json":
+            entries = _from_json(json.loads(text))
+        else:
+            entries = _from_json(parse_literal(text)) if _LITERAL.match(text) else _from_lines(text)
     return _checked(entries, f"--classes {value}")
+
+
+def classes_from(content: Any, origin: str) -> Classes:
+    """From a list of names, or a dict between indices and names."""
+    with explained(f"cannot read {origin}"):
+        return _checked(_from_json(content), origin)
+
+
+def parse_literal(text: str) -> Any:
+    """A list or a dict as Python prints it, which covers JSON's too."""
+    return ast.literal_eval(text.strip())
 
 
 def renamed(own: Classes | None, new: Classes) -> Classes:
@@ -52,13 +69,13 @@ def renamed(own: Classes | None, new: Classes) -> Classes:
 
 def _from_json(content: Any) -> Any:
     if not isinstance(content, dict):
-        return content
+        return list(content) if isinstance(content, tuple) else content
     content = content.get("id2label") or content.get("label_names") or content
     if isinstance(content, list):
         return content
     if all(isinstance(index, int) for index in content.values()):  # As `class_to_idx`.
         return _by_index([(index, name) for name, index in content.items()])
-    if not all(key.isdecimal() for key in content):
+    if not all(str(key).isdecimal() for key in content):
         raise ValueError("an object must map each index to a name, or hold `id2label`")
     return _by_index([(int(key), entry) for key, entry in content.items()])
 
@@ -67,9 +84,20 @@ def _from_lines(text: str) -> list[Any]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if all(synsets := [_SYNSET.fullmatch(line) for line in lines]):
         return [list(match.groups()) for match in synsets if match]
-    numbered = [(int(m[1]), m[2]) for line in lines if (m := _NUMBERED.fullmatch(line))]
-    if sorted(index for index, _ in numbered) == list(range(len(lines))):
-        return _by_index(numbered)
+    for form in (_INDEX_FIRST, _INDEX_LAST):
+        pairs = [(int(m["index"]), m["name"]) for line in lines if (m := form.fullmatch(line))]
+        indices, distinct = sorted(index for index, _ in pairs), len({name for _, name in pairs})
+        spaced = form is _INDEX_LAST and not all(re.search(r"[:,;\t]", line) for line in lines)
+        if indices == list(range(len(lines))) and not spaced:
+            return _by_index(pairs)
+        # `grade 1` and `grade 2` are names, since nothing else tells them apart.
+        if len(pairs) == distinct == len(lines) > 1 and indices[-1] - indices[0] == distinct - 1:
+            raise ValueError(
+                f"the number in {lines[0]!r} may be an index or a part of the name: write "
+                "`0: name` from 0 on, or a JSON list"
+            )
+    if all(map(_NOT_A_NAME.search, lines)):
+        raise ValueError("it must have one bare name on each line, or be a JSON list")
     return lines
 
 

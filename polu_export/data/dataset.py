@@ -5,17 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from polu_export.data.images import Picture, read_image
+from polu_export.data.matching import Naming, match_classes
 from polu_export.data.splits import Split
 from polu_export.data.transform import Pixels, Size, Transform
-from polu_export.errors import PoluError
+from polu_export.errors import PoluError, warn
 from polu_export.util.machine import usable_cores
 from polu_export.util.parallel import growing_chunks, in_order
+from polu_export.util.progress import progress
+from polu_export.util.text import some
 
+T = TypeVar("T")
 Rows = NDArray[np.int64]
 Item = tuple[Picture, str]  # a picture that is not yet decoded, and its name in messages
 
@@ -28,8 +33,9 @@ class Dataset:
     fetch: Callable[[Rows], Iterator[Item]]
     labels: Rows | None = None  # one for each row: a place in `classes`
     classes: tuple[str, ...] = ()  # integer labels without names are named by their value
+    naming: Naming = "list"
     split: Split | None = None  # None when the source is not divided
-    notes: tuple[str, ...] = ()  # what else was found, or left out
+    notes: tuple[str, ...] = ()  # what else was found
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -85,9 +91,28 @@ class Dataset:
             while taken := list(islice(images, batch or 8 * transform.chunk)):
                 yield np.stack(taken)
 
+    def readable(self) -> "Dataset":
+        """Without the images that do not decode, each of which is named."""
+
+        def fault(item: Item) -> PoluError | None:
+            try:
+                read_image(*item)
+            except PoluError as error:
+                return error
+            return None
+
+        threads, keep = usable_cores(), []
+        with ThreadPoolExecutor(threads) as pool, progress("Trying images", len(self)) as advance:
+            for error in in_order(pool, fault, self.items(), 4 * threads):
+                keep.append(error is None)
+                advance(1)
+                if error:
+                    warn(f"Left out a picture: {error}.")
+        return self._where(np.array(keep, bool))
+
     def sizes(self, count: int) -> set[Size]:
         """Of a sample of the images."""
-        return {read_image(*item).size[::-1] for item in self.sample(count).items()}
+        return {_read(read_image, item).size[::-1] for item in self.sample(count).items()}
 
     def describe(self) -> str:
         lines = [f"{len(self)} images in " + (f"the {self.split} split" if self.split else "all")]
@@ -97,16 +122,16 @@ class Dataset:
         )
         if self.labels is not None:
             counts = np.bincount(self.labels, minlength=len(self.classes))
-            listed = [f"{name} {n}" for name, n in zip(self.classes[:20], counts, strict=False)]
-            more = f" and {len(counts) - 20} more" if len(counts) > 20 else ""
-            lines.append(f"{len(counts)} classes: {', '.join(listed)}{more}")
+            listed = [f"{name} {n}" for name, n in zip(self.classes, counts, strict=True)]
+            lines.append(f"{len(counts)} classes: {some(listed, 20)}")
         return "; ".join([*lines, *self.notes])
 
     def labels_for(self, count: int, *namings: Sequence[str] | None) -> Rows:
         """The labels as a model of `count` classes numbers them. `namings` are its names."""
         if self.labels is None:
             raise PoluError("the data has no labels: sort the images into a folder per class")
-        labels: Rows = np.array(self._places(count, [n for n in namings if n]))[self.labels]
+        places = match_classes(self.classes, self.naming, count, [n for n in namings if n])
+        labels: Rows = np.array(places)[self.labels]
         if (labels < 0).any():
             unknown = self.classes[self.labels[labels.argmin()]]
             raise PoluError(
@@ -115,40 +140,22 @@ class Dataset:
             )
         return labels
 
-    def _places(self, count: int, namings: list[Sequence[str]]) -> list[int]:
-        if any(tuple(names) == self.classes for names in namings):
-            return list(range(count))
-        numbered = all(name.isdecimal() for name in self.classes)
-        if numbered and not any(name.isdecimal() for names in namings for name in names):
-            return [int(name) if int(name) < count else -1 for name in self.classes]
-        if not namings:  # Frameworks number the classes in the data's own order.
-            if len(self.classes) != count:
-                raise PoluError(
-                    f"the data has {len(self.classes)} classes but the model has {count}, "
-                    "without names: pass --classes"
-                )
-            return list(range(count))
-        exact: dict[str, int] = {}
-        loose: dict[str, int] = {}
-        for names in namings:
-            for i, name in enumerate(names):
-                for index, key in ((exact, name), (loose, _loosely(name))):
-                    index[key] = i if index.get(key, i) == i else -1
-        return [exact.get(name, loose.get(_loosely(name), -1)) for name in self.classes]
 
-
-def _loosely(name: str) -> str:
-    # macOS stores the accents in a folder's name apart from their letters.
-    plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ")
-    return str(int(name)) if name.isdecimal() else plain
+def _read(read: Callable[[Picture, str], T], item: Item) -> T:
+    try:
+        return read(*item)
+    except PoluError as error:
+        raise PoluError(f"{error} (--skip-unreadable leaves such pictures out)") from error
 
 
 def decode(items: Sequence[Item], transform: Transform) -> Pixels:
-    return np.stack([transform.read(*item) for item in items])
+    return np.stack([_read(transform.read, item) for item in items])
 
 
 def number(labels: Sequence[str]) -> tuple[Rows, tuple[str, ...]]:
     """Each label's place among the distinct ones, and those: by value if all are numbers."""
+    # macOS stores the accents in a folder's name apart from their letters.
+    labels = [unicodedata.normalize("NFC", label) for label in labels]
     names = sorted(set(labels))
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
@@ -156,5 +163,9 @@ def number(labels: Sequence[str]) -> tuple[Rows, tuple[str, ...]]:
     return np.array([places[label] for label in labels], np.int64), tuple(names)
 
 
-# A source's parts by their names, or its one part under "". Each is opened only when it is wanted.
-Parts = dict[str, Callable[[], Dataset]]
+class Part(NamedTuple):
+    size: int
+    open: Callable[[], Dataset]
+
+
+Parts = dict[str, Part]  # by their names, or a source's one part under ""

@@ -19,10 +19,13 @@ class NoSuchSplitError(PoluError):
     """The data is divided into splits, and this is not one of them."""
 
 
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
 def split_of(name: str) -> Split | None:
     """The split that a name such as `seg_train`, `TestSet` or `val2017` speaks of."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = {_WORDS[word] for word in map(str.lower, words) if word in _WORDS}
+    found = {_WORDS[word] for word in words_of(name) if word in _WORDS}
     if found == {"train", "validation"}:
         return "train"
     return found.pop() if len(found) == 1 else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polu_export.data.images import SUFFIXES
-from polu_export.errors import PoluError, explained, one_line
+from polu_export.errors import PoluError, explained, one_line, warn
 
 _LEFT_BY_TOOLS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _MAX_ENTRY = 2**30
@@ -74,18 +74,26 @@ def find_pictures(folder: str | os.PathLike[str]) -> list[Path]:
     return [path for path, _ in found]
 
 
-def open_folder(root: Path) -> Tree:
+def open_folder(root: Path, skip_unreadable: bool = False) -> Tree:
     names, start = [], len(root.parts)
     for found in walk(root):
         if isinstance(found, PoluError):
-            raise found
+            if not skip_unreadable:
+                raise PoluError(f"{found} (--skip-unreadable leaves it out)")
+            warn(f"Left out: {found}.")
+            continue
         names.append("/".join(found.parts[start:]))
     return Tree(root, names, root.joinpath)
 
 
 def open_zip(path: Path) -> Tree:
     """Read in place: nothing is extracted."""
-    archive = zipfile.ZipFile(path)
+    try:
+        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        raise PoluError(
+            f"the names in {path} are not UTF-8: unpack it and pass its folder"
+        ) from None
     entries = {
         name: entry
         for entry in archive.infolist()

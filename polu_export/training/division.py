@@ -3,15 +3,25 @@
 import numpy as np
 
 from polu_export.data.dataset import Dataset, Rows
+from polu_export.data.open import DataSource
 from polu_export.errors import PoluError
 from polu_export.training.settings import Settings
 
 MAX_VALIDATION = 2000
 
 
-def validation_and_training(dataset: Dataset, settings: Settings) -> tuple[Dataset, Dataset]:
+def has_own_validation(data: DataSource) -> bool:
+    found = data.split("validation")
+    return bool(found and found.classes)
+
+
+def validation_and_training(data: DataSource, settings: Settings) -> tuple[Dataset, Dataset]:
     by_class = settings.validation != "drawn"
-    dataset = dataset.sample(settings.limit, by_class)
+    dataset = data.open("train").sample(settings.limit, by_class)
+    if settings.validation == "own":
+        if not (own := data.split("validation")):
+            raise PoluError(f"the run began with other data: {data} has no validation split")
+        return own.sample(MAX_VALIDATION, by_class), dataset
     count = min(MAX_VALIDATION, max(1, len(dataset) // 10))
     parts = dataset.hold_out(count) if by_class else dataset.divide(count)
     if not len(parts[0]):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from polu_export.data.dataset import Dataset
+from polu_export.data.open import DataSource
 from polu_export.errors import PoluError
 from polu_export.models.devices import move
 from polu_export.models.nin import NIN
@@ -18,7 +18,7 @@ from polu_export.training.images import Images, require_room
 from polu_export.training.initial import Prepared, initialize
 from polu_export.training.loop import Loop
 from polu_export.training.objective import Objective
-from polu_export.training.run import LAST, Epoch, hold_run
+from polu_export.training.run import LAST, Epoch, hold_run, kept_source
 from polu_export.training.saving import State, as_program, restore
 from polu_export.training.settings import Settings
 from polu_export.training.step import Stepper
@@ -32,13 +32,13 @@ _SMALL_BATCH = 2**17  # pixels: no network's step on so few needs to be sized fi
 def fit(
     folder: Path,
     settings: Settings,
-    dataset: Dataset,
+    data: DataSource,
     hardware: Hardware,
     report: Callable[[Epoch], None],
     deadline: float = math.inf,
 ) -> list[Epoch]:
     """Train from the start, or from the folder's last checkpoint, to the end."""
-    parts = validation_and_training(dataset, settings)
+    parts = validation_and_training(data, settings)
     batch = min(settings.batch_size, len(parts[1])) // hardware.processes * hardware.processes
     if batch < 2 * hardware.processes:
         raise PoluError("a batch must hold at least two images for each process")
@@ -46,12 +46,12 @@ def fit(
         if hardware.rank == 0:
             stack.enter_context(hold_run(folder))
         torch.manual_seed(settings.seed)
-        prepared = _build(settings)
+        prepared = _build(settings, folder)
         model = prepared.network
         objective = Objective(model, settings, hardware.bfloat16)
         scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
         _require_memory(objective, batch // hardware.processes, hardware)
-        require_room(len(dataset), settings.contract, scratch)
+        require_room(sum(map(len, parts)), settings.contract, scratch)
         move(model, hardware.device)
         validation, train = (
             stack.enter_context(closing(Images(part, settings.contract, hardware.device, scratch)))
@@ -70,13 +70,13 @@ def fit(
         return loop.run(report)
 
 
-def _build(settings: Settings) -> Prepared:
+def _build(settings: Settings, folder: Path) -> Prepared:
     if settings.start is None:
         assert settings.architecture
         return Prepared(NIN(settings.architecture))
     from polu_export.training.transfer import prepare
 
-    prepared = prepare(settings)
+    prepared = prepare(settings, kept_source(folder))
     if settings.architecture is None:
         as_program(prepared.network, settings)  # If it cannot be stored, say so before the work.
     return prepared

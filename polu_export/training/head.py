@@ -1,5 +1,6 @@
 """A network's last layer: finding it, and fitting it before anything else is trained."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from polu_export.training.objective import Objective
 # first suits classes that resemble the old ones, and the second any others.
 _NEAR, _FAR = (1.5, 20.0), (0.0, 3.0)
 _FOLDS = 5
+_CHANCE = 0.02  # A smaller lead in so few images is chance, and what the source knew then wins.
 _TEMPER_FACTORS = [2 ** (-i / 8) for i in range(41)]
 
 
@@ -30,6 +32,7 @@ class _LastLayer(TorchFunctionMode):
     """Watches a run for the last call that is given a matrix or a kernel."""
 
     features: Tensor
+    output: Tensor  # the whole network's
     weight: nn.Parameter | None = None
     bias: nn.Parameter | None = None
 
@@ -43,7 +46,7 @@ class _LastLayer(TorchFunctionMode):
 def last_layer(network: nn.Module, x: Tensor) -> _LastLayer:
     last = _LastLayer()
     with last, torch.no_grad():
-        network(x)
+        last.output = network(x)
     if last.weight is None:
         raise PoluError("the network has no last layer with weights")
     return last
@@ -75,24 +78,30 @@ def temper_head(objective: Objective, batches: Sequence[Tensor]) -> None:
 def fit_head(
     network: nn.Module,
     old: Tensor,
+    named: bool,
     batches: Iterable[tuple[Tensor, Tensor]],
     autocast: Callable[[], Any],
-) -> None:
+) -> bool:
     """Logistic regression on the features, so that a random layer's gradients cannot spoil them.
 
-    `old` holds the rows of the last layer that the network had, if it had one.
+    `old` holds the rows of the last layer that the network had, if it had one. With `named`, the
+    layer holds the rows of classes with the same names, and is kept if it errs no more than a new
+    one would. Gives whether it was replaced. Every class counts the same, however rare.
     """
     set_mode(network, training=False)
-    rows, targets = [], []
+    rows, targets, answers = [], [], []
     for x, labels in batches:
         with autocast():
             last = last_layer(network, x)
         rows.append(Pooled()(last.features.float()))
         targets.append(labels)
+        answers.append(last.output.argmax(1))
     assert last.weight is not None
     features, labels, count = torch.cat(rows), torch.cat(targets), len(last.weight)
-    if features.shape[1] != last.weight[0].numel():  # A wide kernel keeps its random start.
-        return
+    if features.shape[1] != last.weight[0].numel():  # A wide kernel keeps the start that it has.
+        return not named
+    sizes = labels.bincount(minlength=count)
+    shares = 1 / (sizes[labels] * sizes.count_nonzero())
     centre = features.mean(0) if last.bias is not None else torch.zeros_like(features[0])
     spread = (features - centre).square().mean().sqrt() + 1e-12
     features, old = (features - centre) / spread, old.to(features)
@@ -100,27 +109,36 @@ def fit_head(
 
     def fit(kept: Tensor, share: float, ridge: float) -> tuple[Tensor, Tensor]:
         basis = torch.cat([torch.eye(features.shape[1]).to(old), share * old])
-        weight, bias = _regress(features[kept] @ basis.T, labels[kept], count, ridge, last.bias)
+        inputs = features[kept] @ basis.T
+        weight, bias = _regress(inputs, labels[kept], shares[kept], count, ridge, last.bias)
         return weight @ basis, bias
 
-    def errors(candidate: tuple[float, float]) -> int:
-        wrong = 0
+    def error(candidate: tuple[float, float]) -> float:
+        wrong = 0.0
         for fold in range(min(_FOLDS, len(labels))):
             weight, bias = fit(folds != fold, *candidate)
-            wrong += int(((features @ weight.T + bias).argmax(1) != labels)[folds == fold].sum())
+            missed = (features @ weight.T + bias).argmax(1) != labels
+            wrong += float(shares[missed & (folds == fold)].sum())
         return wrong
 
     folds = torch.arange(len(labels), device=labels.device) % _FOLDS
-    # A difference of two points in so few images is chance, and the first then does better.
-    resembles = len(old) and errors(_NEAR) <= errors(_FAR) + 0.02 * len(labels)
-    weight, bias = fit(folds >= 0, *(_NEAR if resembles else _FAR))
+    near, far = (error(_NEAR), error(_FAR)) if len(old) else (math.inf, 0)
+    if named and float(shares[torch.cat(answers) != labels].sum()) <= min(near, far) + _CHANCE:
+        return False
+    weight, bias = fit(folds >= 0, *(_NEAR if near <= far + _CHANCE else _FAR))
     last.weight.data.copy_((weight / spread).reshape(last.weight.shape))
     if last.bias is not None:
         last.bias.data.copy_(bias - weight @ centre / spread)
+    return True
 
 
 def _regress(
-    features: Tensor, labels: Tensor, count: int, ridge: float, with_bias: Tensor | None
+    features: Tensor,
+    labels: Tensor,
+    shares: Tensor,
+    count: int,
+    ridge: float,
+    with_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     weight = features.new_zeros(count, features.shape[1], requires_grad=True)
     bias = features.new_zeros(count, requires_grad=with_bias is not None)
@@ -129,8 +147,9 @@ def _regress(
 
     def loss() -> Tensor:
         search.zero_grad()
-        total = functional.cross_entropy(features @ weight.T + bias, labels, label_smoothing=0.1)
-        total += penalty * weight.square().sum()
+        logits = features @ weight.T + bias
+        each = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
+        total: Tensor = each @ shares / shares.sum() + penalty * weight.square().sum()
         total.backward()
         return total
 

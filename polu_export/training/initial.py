@@ -19,7 +19,8 @@ _HEAD_IMAGES, _TEMPER_IMAGES, _BATCH = 2048, 64, 16
 @dataclass(frozen=True)
 class Prepared:
     network: nn.Module
-    old_head: Tensor | None = None  # the last layer's old rows, if its new ones are not yet fitted
+    old_head: Tensor | None = None  # the rows of the source's last layer
+    named: bool = False  # whether the last layer holds those of them that have the classes' names
     converted: Sequence[PoLU] = ()  # the layers that have just been made to start as ReLU
 
 
@@ -31,7 +32,8 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
             if settings.head_gain is not None:
                 _start_as_he(network, settings.head_gain)
         return
-    rows = torch.randperm(len(train))
+    drawn = train.rows(settings.balance)  # A rare class is then among the first.
+    rows = torch.tensor(list(dict.fromkeys(drawn[torch.randperm(len(drawn))].tolist())))
 
     def batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
         return ((objective.floats(x), y) for x, y in train.batches(rows[:count], _BATCH))
@@ -39,10 +41,10 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
     if prepared.converted:
         drift = bearable_drift(settings.learning_rate, settings.epochs * (len(train) // batch))
         open_branches(network, prepared.converted, next(batches(_BATCH))[0], drift)
-    if prepared.old_head is None:
+    assert prepared.old_head is not None
+    pictures = batches(_HEAD_IMAGES)
+    if not fit_head(network, prepared.old_head, prepared.named, pictures, objective.autocast):
         temper_head(objective, [x for x, _ in batches(_TEMPER_IMAGES)])
-    else:
-        fit_head(network, prepared.old_head, batches(_HEAD_IMAGES), objective.autocast)
 
 
 @torch.no_grad()

@@ -8,11 +8,12 @@ import numpy as np
 
 from polu_export.data.cifar import is_cifar
 from polu_export.data.dataset import Dataset
-from polu_export.data.open import Data, locate
+from polu_export.data.open import Data, DataSource, locate
 from polu_export.data.transform import Size, Transform
 from polu_export.errors import PoluError
 from polu_export.frontend.hints import HUB, Hints
 from polu_export.models.architecture import Architecture
+from polu_export.training.division import has_own_validation
 from polu_export.training.recipes import RECIPES
 from polu_export.training.settings import Settings, Start, make_settings
 from polu_export.util.options import given, spelled, take
@@ -22,7 +23,8 @@ _FULL_RATE_IMAGES = 1000
 _NIN_HINTS = ("resize", "interpolation", "stretch", "variant")
 
 
-def plan(data: Data, dataset: Dataset, **options: Any) -> Settings:
+def plan(data: DataSource, **options: Any) -> Settings:
+    dataset = data.open("train")
     if len(dataset.classes) < 2 or len(np.unique(dataset.labels)) < 2 or len(dataset) < 4:  # type: ignore[arg-type]
         raise PoluError(f"{data} needs at least four labelled images, in at least two classes")
     if options.get("activation", "polu") != "polu" and options.keys() & _POLU_OPTIONS:
@@ -40,7 +42,9 @@ def plan(data: Data, dataset: Dataset, **options: Any) -> Settings:
     if recipe == "finetune":  # Larger steps would learn a few pictures by heart.
         share = min(1, min(len(dataset), options.get("limit") or len(dataset)) / _FULL_RATE_IMAGES)
         options.setdefault("learning_rate", RECIPES[recipe]["learning_rate"] * share**2)
-    return make_settings(recipe, {"data": locate(data), **options})
+    if has_own_validation(data):
+        options.setdefault("validation", "own")
+    return make_settings(recipe, {"data": locate(data.path), "reading": data.options, **options})
 
 
 def _usual_size(dataset: Dataset) -> Size:

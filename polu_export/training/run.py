@@ -2,8 +2,9 @@
 
 import csv
 import io
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -12,10 +13,12 @@ from filelock import FileLock, Timeout
 
 from polu_export.errors import PoluError, explained
 from polu_export.training.settings import Settings
-from polu_export.util.files import write_text
+from polu_export.util.files import scratch_name, write_text
 
 SETTINGS, BEST, LAST, METRICS = "settings.json", "model.pt", "last.pt", "metrics.csv"
+SOURCE = "source"
 RUNS = Path("runs")
+_PUBLISHED_FILES = ("*.json", "model*.safetensors", "pytorch_model*.bin")
 
 
 class Epoch(msgspec.Struct, frozen=True):
@@ -39,6 +42,30 @@ def create_run(folder: Path | None, settings: Settings) -> Path:
         with (folder / SETTINGS).open("xb") as file:  # Of two runs that race here, one fails.
             file.write(msgspec.json.format(msgspec.json.encode(settings)))
     return folder
+
+
+def keep_source(folder: Path, source: Path) -> None:
+    """Copy a file or a published model's folder, so that the run resumes whatever becomes of it."""
+    scratch = scratch_name(folder / SOURCE)
+    with explained(f"cannot copy {source} to {folder}"), ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        scratch.mkdir()
+        published = [path for pattern in _PUBLISHED_FILES for path in source.glob(pattern)]
+        for path in published or [source]:
+            shutil.copyfile(path, scratch / path.name)
+        scratch.rename(folder / SOURCE)
+
+
+def kept_source(folder: Path) -> Path | None:
+    files = sorted((folder / SOURCE).glob("*"))
+    return folder / SOURCE if files[1:] else next(iter(files), None)
+
+
+def abandon_run(folder: Path) -> None:
+    """Remove what `create_run` and `keep_source` wrote, so that the folder can be used again."""
+    shutil.rmtree(folder / SOURCE, ignore_errors=True)
+    for name in (SETTINGS, ".lock"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def latest_run() -> Path:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from polu_export.data.options import DataOptions
 from polu_export.data.transform import Transform
 from polu_export.errors import explained
 from polu_export.models.architecture import Architecture
@@ -27,6 +28,7 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data: str
+    reading: DataOptions = DataOptions()
     recipe: str | None = None
     architecture: Architecture | None  # set if the result is a NIN
     start: Start | None = None

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from polu_export.data.dataset import Dataset
-from polu_export.data.open import Data, locate, open_dataset
+from polu_export.data.open import Data, DataSource, locate
+from polu_export.data.options import DataOptions
 from polu_export.errors import PoluError
 from polu_export.training.fit import fit
 from polu_export.training.hardware import claim_hardware
@@ -17,13 +18,14 @@ from polu_export.training.plan import plan
 from polu_export.training.run import (
     BEST,
     LAST,
-    SETTINGS,
     Epoch,
+    abandon_run,
     create_run,
+    keep_source,
     latest_run,
     read_settings,
 )
-from polu_export.training.settings import Settings
+from polu_export.training.settings import Settings, Start
 from polu_export.util.options import given, refuse_rest, take
 
 
@@ -49,17 +51,27 @@ def train(
     options = _options(keywords)
     with claim_hardware(device) as hardware:
         start: Any = None
-        dataset = None
+        source = None
         if hardware.rank == 0:
-            *start, dataset = (_reopen if resume else _begin)(data, folder, options, describe)
+            *start, source = (_reopen if resume else _begin)(data, folder, options)
         folder, settings = hardware.from_leader(start)
         assert folder
+        begins = not resume and hardware.rank == 0
         try:
-            fit(folder, settings, dataset or open_dataset(settings.data, "train"), hardware, report)
+            if source:
+                _describe(source, settings, describe)
+            if begins and (init := settings.start and settings.start.init) and Path(init).exists():
+                keep_source(folder, Path(init))
+            fit(
+                folder,
+                settings,
+                source or DataSource(settings.data, settings.reading),
+                hardware,
+                report,
+            )
         except PoluError:
-            if not resume and hardware.rank == 0 and not (folder / LAST).exists():
-                for name in (SETTINGS, ".lock"):  # So that the mended command can use the folder.
-                    (folder / name).unlink(missing_ok=True)
+            if begins and not (folder / LAST).exists():
+                abandon_run(folder)
             raise
     return Path(folder, BEST)
 
@@ -69,6 +81,7 @@ def _options(keywords: dict[str, Any]) -> dict[str, Any]:
     refuse_rest({name: keywords[name] for name in UNUSED_HINTS if name in keywords})
     uncapped = keywords.get("max_slope", 1) is None
     options = given(take(RunSize, keywords)) | given(take(TrainOptions, keywords))
+    options |= given(take(DataOptions, keywords))
     if options.pop("exact_gradient", False) or uncapped:
         if "max_slope" in options:
             raise PoluError("choose one of --max-slope and --exact-gradient")
@@ -78,26 +91,36 @@ def _options(keywords: dict[str, Any]) -> dict[str, Any]:
     return options | {name: value for name, value in keywords.items() if value is not None}
 
 
+def _describe(data: DataSource, settings: Settings, describe: Callable[[str], None]) -> None:
+    describe(data.open("train").describe())
+    mirrored = "It may be mirrored." if settings.flip else "None is mirrored without --flip."
+    describe(
+        f"Each picture is {settings.transform.describe()}. {mirrored * settings.augment}".strip()
+    )
+    data.report_copies("validation", "test")
+
+
 def _begin(
-    data: Data | None, folder: Path | None, options: dict[str, Any], describe: Callable[[str], None]
-) -> tuple[Path, Settings, Dataset]:
+    data: Data | None, folder: Path | None, options: dict[str, Any]
+) -> tuple[Path, Settings, DataSource]:
     if data is None:
         raise PoluError("a new run needs --data")
-    dataset = open_dataset(data, "train")
-    describe(dataset.describe())
-    settings = plan(data, dataset, **options)
-    describe(f"Each picture is {settings.transform.describe()}.")
-    return create_run(folder, settings), settings, dataset
+    source = DataSource(data, take(DataOptions, options))
+    settings = plan(source, **options)
+    return create_run(folder, settings), settings, source
 
 
 def _reopen(
-    data: Data | None, folder: Path | None, options: dict[str, Any], describe: Callable[[str], None]
-) -> tuple[Path, Settings, Dataset]:
+    data: Data | None, folder: Path | None, options: dict[str, Any]
+) -> tuple[Path, Settings, DataSource]:
     folder = folder or latest_run()
     settings = read_settings(folder)
     if data is not None:  # The data may have moved.
         settings = msgspec.structs.replace(settings, data=locate(data))
-    saved = msgspec.structs.asdict(settings) | {"size": settings.contract.shape[1:]}
+    if settings.start:
+        settings = msgspec.structs.replace(settings, start=_moved(settings.start, options))
+    saved = msgspec.structs.asdict(settings) | asdict(settings.reading)
+    saved |= {"size": settings.contract.shape[1:]}
     saved["recipe"] = settings.recipe or {"sgd": "paper"}.get(settings.optimizer, "short")
     if settings.architecture:
         saved |= msgspec.structs.asdict(settings.architecture)
@@ -109,9 +132,22 @@ def _reopen(
             raise PoluError(
                 f"{folder} began with {name} {saved.get(name)}, and cannot resume with {value}"
             )
-    dataset = open_dataset(settings.data, "train")
-    describe(dataset.describe())
-    return folder, settings, dataset
+    return folder, settings, DataSource(settings.data, settings.reading)
+
+
+def _moved(start: Start, options: dict[str, Any]) -> Start:
+    """A file that is no longer where the run found it may be named anew."""
+    if (
+        "init" in options
+        and start.init
+        and Path(start.init).is_absolute()
+        and not Path(start.init).exists()
+    ):
+        start = msgspec.structs.replace(start, init=locate(options["init"]))
+    code = str(start.hints.get("model")).rpartition(":")[0]
+    if "model" in options and code.endswith(".py") and not Path(code).exists():
+        start = msgspec.structs.replace(start, hints=start.hints | {"model": options["model"]})
+    return start
 
 
 def _plain(value: Any) -> Any:

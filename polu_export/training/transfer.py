@@ -1,6 +1,7 @@
 """A network from elsewhere, made ready for new classes."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,12 +36,12 @@ def open_start(init: Data | None, hints: Hints) -> Source:
     return source
 
 
-def prepare(settings: Settings) -> Prepared:
-    """The network with one output for each class."""
+def prepare(settings: Settings, copy: Path | None) -> Prepared:
+    """The network with one output for each class. `copy` is the run's own of its source."""
     start, contract = settings.start, settings.contract
     assert start and contract.classes
     hints = Hints(**{k: tuple(v) if isinstance(v, list) else v for k, v in start.hints.items()})  # type: ignore[arg-type]
-    source, example = open_start(start.init, hints), torch.full((2, *contract.shape), 0.5)
+    source, example = open_start(copy or start.init, hints), torch.full((2, *contract.shape), 0.5)
     network = source.network
     assert isinstance(network, nn.Module)
     converted = []
@@ -51,6 +52,7 @@ def prepare(settings: Settings) -> Prepared:
         output = network(example)
     own, count = source.classes.names if source.classes else (), len(contract.classes)
     old: Tensor | None
+    named = False
     if source.task == "features" or output.dim() > 2:
         head = nn.Linear(Pooled()(output).shape[1], count)
         network, old = nn.Sequential(network, Pooled(), head), head.weight.data[:0]
@@ -58,12 +60,11 @@ def prepare(settings: Settings) -> Prepared:
         old = None
     else:
         rows = [own.index(name) if own.count(name) == 1 else None for name in contract.classes]
-        fitted = None not in rows and output.shape[1] > 1
-        replaced = _replace_head(network, example, rows if fitted else None, count)
-        old = None if fitted else replaced
+        named = None not in rows and output.shape[1] > 1
+        old = _replace_head(network, example, rows if named else None, count)
     if isinstance(network, NIN) and settings.architecture:
         network.architecture = settings.architecture
-    return Prepared(network.requires_grad_(), old, converted)
+    return Prepared(network.requires_grad_(), old, named, converted)
 
 
 def _with_polu(network: nn.Module, example: Tensor, options: dict[str, Any]) -> nn.Module:

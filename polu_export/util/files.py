@@ -37,8 +37,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise PoluError(f"cannot write {path}: {one_line(error)}") from error
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it.
+        if not isinstance(cause, OSError):
+            raise
+        raise PoluError(f"cannot write {path}: {one_line(cause)}") from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """Users' text, made safe to show."""
 
 import unicodedata
+from collections.abc import Sequence
 
 _UNSAFE = {"Cc", "Cs", "Zl", "Zp"}  # controls, lone surrogates, line breaks
 _DIRECTIONS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
@@ -20,3 +21,8 @@ def spreadsheet_text(text: str) -> str:
     """`text` as a CSV cell that no spreadsheet takes for a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

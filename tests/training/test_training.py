@@ -12,7 +12,7 @@ import torch
 import polu_export
 from polu_export import PoluError
 from polu_export.api.evaluate import evaluate
-from polu_export.data.open import open_dataset
+from polu_export.data.open import DataSource
 from polu_export.training import loop
 from polu_export.training.augment import crop_and_flip
 from polu_export.training.hardware import claim_hardware
@@ -131,7 +131,7 @@ def test_it_trains_without_a_compiler(data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_the_training_graph_is_the_network(data, bfloat16):
-    settings = plan(data, open_dataset(data, "train"), width=0.1, augment=False)
+    settings = plan(DataSource(data), width=0.1, augment=False)
     model, labels = polu_export.NIN(settings.architecture), torch.arange(16) % 3
     pixels = torch.randint(256, (16, 3, 16, 16), dtype=torch.uint8)
     expected = torch.nn.functional.cross_entropy(model(pixels / 255), labels, label_smoothing=0.1)

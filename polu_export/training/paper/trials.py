@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import torch
 
-from polu_export.data.open import locate, open_dataset
+from polu_export.data.open import DataSource, locate, open_dataset
 from polu_export.errors import PoluError
 from polu_export.frontend.load import load
 from polu_export.runtime.backends.module import Module
@@ -65,7 +65,7 @@ def compare(
     for name in needed:
         if open_dataset(data[name], "test").split is None:
             raise PoluError(f"{data[name]} has no test split to compare on")
-        plan(data[name], open_dataset(data[name], "train"), **options)
+        plan(DataSource(data[name]), **options)
     claim(folder, options, {name: data[name] for name in needed})
     setup = _Setup(folder, data, options, max(1, usable_cores() // chosen.jobs), device, deadline)
     others, left = set(multiprocessing.active_children()), len(pending)
@@ -108,15 +108,15 @@ def _run_trial(setup: _Setup, trial: Trial) -> Outcome | None:
     torch.set_num_threads(setup.threads)
     os.environ["OMP_NUM_THREADS"] = str(setup.threads)  # Reading pictures follows this.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # So that killing a trial leaves no helpers.
-    dataset = open_dataset(setup.data[name], "train")
+    data = DataSource(setup.data[name])
     if not (folder / SETTINGS).exists():
         own: dict[str, Any] = NETWORKS[trial.network][1] | {"seed": trial.seed}
         own |= {"augment": augment, "flip": True}
-        create_run(folder, plan(setup.data[name], dataset, **setup.options, **own))
+        create_run(folder, plan(data, **setup.options, **own))
     settings = msgspec.structs.replace(read_settings(folder), data=setup.data[name])
     with claim_hardware(setup.device) as hardware:
         try:
-            history = fit(folder, settings, dataset, hardware, lambda _: None, setup.deadline)
+            history = fit(folder, settings, data, hardware, lambda _: None, setup.deadline)
             error, exponents = _test(load(folder / BEST), settings, hardware.device)
             outcome = Outcome(trial.network, trial.column, trial.seed, error, history, exponents)
         except DivergedError:
