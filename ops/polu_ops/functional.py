@@ -20,8 +20,8 @@ def polu(
     x: Tensor, exponent: Tensor, log_scale: Tensor | None, axis: int, sign: float, max_slope: float
 ) -> Tensor:
     """PoLU(s x) / s, where `exponent` follows `axis`. No cap is `inf`."""
-    shape = [-1] + [1] * max(0, x.dim() - 1 - axis % x.dim())
-    exponent = exponent.reshape(shape)
+    # Not `[1] * n`: from TorchScript, torch's ONNX exporter makes that a product of numbers.
+    exponent = exponent.reshape([-1, 1, 1, 1, 1, 1, 1, 1][: x.dim() - axis % x.dim()])
     capped = True
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         if _is_training():

@@ -3,18 +3,24 @@
 from dataclasses import replace
 
 import msgspec
+import onnx
+import onnx_ir as ir
 
-from polu_export.errors import MismatchError, PoluError
+from polu_export.data.synthetic import synthetic_inputs
+from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import HUB, Hints
 from polu_export.frontend.load import read_source
 from polu_export.frontend.resolve import adapt, is_same_scale, settle
 from polu_export.frontend.source import Model, Source
-from polu_export.frontend.trace import trace
+from polu_export.frontend.trace import Traced, trace
+from polu_export.graph.protos import without_bytes_input
 from polu_export.package.artifacts import PLAIN
 from polu_export.package.contract import Contract
 from polu_export.package.manifest import Manifest
 from polu_export.package.read import Package
+from polu_export.parity.exposed import ExposedGraph
 from polu_export.parity.gate import describe_differences
+from polu_export.parity.matching import match_layers
 from polu_export.parity.reference import Reference
 from polu_export.util.arrays import OUTPUT
 
@@ -39,14 +45,22 @@ def reference_from(model: Model, hints: Hints, package: Package) -> Reference:
         contract, _comparable(traced.contract, manifest), "the checkpoint"
     ):
         raise MismatchError(f"the package differs from the checkpoint: {difference}")
-    if PLAIN in manifest.artifacts:
-        ours = {*traced.canonical.former_names, OUTPUT}
-        for layer in manifest.parity.file(PLAIN.name).layers:
-            if layer.name not in ours:
-                raise MismatchError(
-                    f"the package has the layer {layer.name}; the checkpoint has not"
-                )
-    return traced.reference
+    if PLAIN not in manifest.artifacts or traced.reference.quantized:
+        return traced.reference
+    recorded = [layer.name for layer in manifest.parity.file(PLAIN.name).layers]
+    if recorded == [*traced.canonical.former_names, OUTPUT]:
+        return traced.reference
+    return replace(traced.reference, names=_matched(package, traced))
+
+
+def _matched(package: Package, traced: Traced) -> dict[str, str]:
+    """The same network has other names in another format, so layers are found by their values."""
+    with explained(f"{PLAIN.name} does not run"):
+        model = onnx.load_from_string(package.read(PLAIN.name))
+        without_bytes_input(model)
+        x = synthetic_inputs(traced.contract.shape)[:2]
+        source = ExposedGraph(ir.to_proto(traced.canonical.model))
+        return match_layers(source, ExposedGraph(model), x, only_close=True)
 
 
 def _read(model: Model, hints: Hints, manifest: Manifest) -> Source:
@@ -70,6 +84,7 @@ def _completed(own: Source, hints: Hints, manifest: Manifest) -> Source:
         "shape": contract.shape,
         "transform": contract.transform,
         "classes": contract.named_classes,
+        "bgr": contract.bgr,
         "task": contract.task if contract.task in ("multi-label", "features") else None,
     }
     overridden = set(manifest.source.overridden) - (set() if own.any_size else {"shape"})
@@ -77,6 +92,8 @@ def _completed(own: Source, hints: Hints, manifest: Manifest) -> Source:
         del recorded["task"]  # The network's own last layer settles it.
     taken = {k: v for k, v in recorded.items() if getattr(own, k) is None or k in overridden}
     own = replace(own, **taken)  # type: ignore[arg-type]
+    if not (contract.unit_range or own.standardizes):  # The package takes its source's tensors.
+        own = replace(own, unit_range=False, mean=None, std=None)
     if own.unit_range or not contract.unit_range or hints.mean or hints.std:
         return own
     if manifest.version == 1:
@@ -91,7 +108,12 @@ def _comparable(found: Contract, manifest: Manifest) -> Contract:
     known = found.mean is not None and contract.mean is not None
     if not known or is_same_scale(found.mean, found.std, contract.mean, contract.std):
         same += ["mean", "std"]
+    if (
+        manifest.version < 3
+    ):  # It did not read an ONNX file's metadata, or know pictures of two axes.
+        same += ["classes"] * (contract.classes is None) + ["bgr"] * (not contract.unit_range)
+        same += ["transform"] * (contract.transform is None)
     if manifest.version == 1:
         same += ["task", "values", "transform", "class_ids"]
-        same += ["classes"] * (found.task == "binary" or contract.classes is None)
+        same += ["classes"] * (found.task == "binary")
     return msgspec.structs.replace(found, **{name: getattr(contract, name) for name in same})

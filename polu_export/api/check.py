@@ -15,6 +15,7 @@ from polu_export.data.open import DataSource, take_data
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import Hints
 from polu_export.graph.protos import without_bytes_input
+from polu_export.graph.quantized import is_quantized
 from polu_export.package.artifacts import PLAIN, Artifact
 from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.package.read import Package, is_in_package, open_package
@@ -94,7 +95,7 @@ def check_package(
         )
     dataset = None if data is None else data.open("test", or_other=True)
     reference = against or _own_reference(package)
-    real = dataset and make_real(reference.run, dataset, contract)
+    real = dataset and make_real(reference, dataset, contract)
     fingerprints = None if against else record.fingerprints or None
     provider = find_provider(run.provider)
     gate = Gate(reference, contract, real or None, fingerprints, provider, run.threads, level)
@@ -104,7 +105,7 @@ def check_package(
         goldens = record.goldens[artifact.key]
         if against and not artifact.lossy:
             for label in goldens.keys() - fresh:
-                fresh[label] = make_golden(reference.run, goldens[label].inputs)
+                fresh[label] = make_golden(reference, goldens[label].inputs)
             goldens = {label: fresh[label] for label in goldens}
         recorded, accuracy = (
             manifest.parity.file(artifact.name),
@@ -119,7 +120,7 @@ def check_package(
         if judge.problem or PLAIN in wanted:
             results.append(judge)
         if judge.problem:
-            gate = replace(gate, reference=replace(reference, layers=None), real=None)
+            gate = replace(gate, reference=replace(reference, layers=None, graph=None), real=None)
         wanted = [artifact for artifact in wanted if artifact is not PLAIN]
     results += [verify(artifact, gate) for artifact in wanted]
     facts = {"manifest sha256": checksum(package.folder / MANIFEST)}
@@ -135,6 +136,8 @@ def _own_reference(package: Package) -> Reference:
             without_bytes_input(model)
 
     def load(threads: int) -> Backend:
-        return AnyBatch(Session(model.SerializeToString(), threads, level="none"), None)
+        level: Level = "all" if is_quantized(model.graph.node) else "none"
+        return AnyBatch(Session(model.SerializeToString(), threads, level=level), None)
 
-    return Reference("golden data", Engine(load), graph_reference(model))
+    graph, quantized = (lambda: model) if model.graph.node else None, is_quantized(model.graph.node)
+    return Reference("golden data", Engine(load), graph_reference(model), graph, None, quantized)

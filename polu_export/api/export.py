@@ -22,9 +22,10 @@ from polu_export.data.open import DataSource, take_data
 from polu_export.errors import MismatchError, PoluError, explained, warn
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.resolve import open_source
-from polu_export.frontend.source import Model
+from polu_export.frontend.source import Model, Source
 from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import VARIANT_KEY
+from polu_export.graph.quantized import is_standard
 from polu_export.package import triton
 from polu_export.package.artifacts import FAST, FLAGS, PLAIN, Artifact, chosen
 from polu_export.package.contract import Contract
@@ -35,6 +36,7 @@ from polu_export.package.write import listed_files, staged
 from polu_export.parity.gate import Gate, make_real
 from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, own_golden
 from polu_export.runtime.backends import CPU
+from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Array
 from polu_export.util.memory import spilled
@@ -79,14 +81,16 @@ def export(
         with progress("Exporting"):
             traced = trace(opened, options.dynamic_size)
         contract = _contract(traced, options, hints)
+        if traced.reference.quantized and any(a.lossy or a.is_code for a in artifacts):
+            raise PoluError("the source is quantised already: drop --int8, --fp16 and --native")
         job = SourceJob(traced.canonical.model, contract, compiling, source=opened)
         if images and any(artifact.lossy for artifact in artifacts):
             job.budget = Budget(
                 *images, contract, compiling.max_drop, lambda: open_engine(FAST, job.fast)
             )
-        real = images and make_real(traced.reference.run, images[1], contract)
+        real = images and make_real(traced.reference, images[1], contract)
         gate = Gate(traced.reference, contract, real, fingerprints={})
-        writer = _Writer(folder, gate, make_goldens(traced.reference.run, contract))
+        writer = _Writer(folder, gate, make_goldens(traced.reference, contract))
         for artifact, build in builders.items():
             writer.add(artifact, job, build, options.triton)
         manifest = writer.finish(traced, job)
@@ -113,7 +117,13 @@ def _contract(traced: Traced, options: ExportOptions, hints: Hints) -> Contract:
         raise PoluError(f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU")
     if options.input == "uint8" or options.data is not None:
         traced.contract.for_pictures()
+    if options.input == "uint8" and len(traced.contract.shape) != 3:
+        raise PoluError("--input uint8 needs a network whose input has an axis for its channels")
     return msgspec.structs.replace(traced.contract, dtype=options.input)
+
+
+def _is_standard(source: Source) -> bool:
+    return not isinstance(source.network, onnx.ModelProto) or is_standard(source.network)
 
 
 class _Writer:
@@ -129,13 +139,13 @@ class _Writer:
     def add(
         self,
         artifact: Artifact,
-        job: Job,
+        job: SourceJob,
         build: Callable[[Job, Artifact], Built],
         for_triton: bool,
     ) -> None:
         with explained(f"cannot write {artifact.name}"), progress(f"Building {artifact.name}"):
             built = build(job, artifact)
-            if artifact.layers == "graph":
+            if artifact.layers == "graph" and _is_standard(job.source):
                 with spilled(built.content) as saved:
                     onnx.checker.check_model(saved, full_check=True)
         # Only the ONNX files take other sizes.
@@ -156,7 +166,8 @@ class _Writer:
             )
         self._write({artifact.name: built.content} | built.companions)
         if for_triton and artifact.layers == "graph" and artifact is not PLAIN:
-            self._write(triton.repository(artifact, built.content, job.contract))
+            dims = Session(built.content, once=True).output_dims
+            self._write(triton.repository(artifact, built.content, job.contract, dims))
         self.held_to[artifact] = goldens
         if built.accuracy:
             self.accuracy[artifact.key] = built.accuracy

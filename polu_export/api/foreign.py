@@ -20,10 +20,9 @@ from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import LAYERS_KEY, Layer, encode_layers
 from polu_export.package.results import FileResult, LayerResult, Report
 from polu_export.parity.exposed import ExposedGraph
-from polu_export.parity.gate import make_real
+from polu_export.parity.gate import Gate, make_real
 from polu_export.parity.golden import MAIN, make_goldens
-from polu_export.parity.layers import judge_layers, measure_layers
-from polu_export.parity.logits import compare_logits
+from polu_export.parity.layers import judge_layers
 from polu_export.parity.matching import match_layers
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.options import RunOptions
@@ -48,19 +47,19 @@ def check_file(
     file = replace(file, shape=source.shape, output_key=_output_key(file, source))
     if not source.standardizes and not file.standardizes:
         file = replace(file, unit_range=source.unit_range, mean=source.mean, std=source.std)
+        file = replace(file, bgr=source.bgr if file.bgr is None else file.bgr)
     ours, file = trace(adapt(source)), adapt(file)
-    contract, golden = ours.contract, make_goldens(ours.reference.run, ours.contract)[MAIN]
+    contract, golden = ours.contract, make_goldens(ours.reference, ours.contract)[MAIN]
     with (
         explained(f"{path.name} does not run"),
         source_engine(file, run.threads, run.provider, "all") as engine,
     ):
-        logits = [
-            compare_logits(MAIN, engine(golden.inputs), golden.logits, golden.limits, contract)
-        ]
+        gate = Gate(ours.reference, contract)
+        logits = [gate.compare(MAIN, engine(golden.inputs), golden.logits, golden)]
         if data is not None:
-            real = make_real(ours.reference.run, data.open("test", or_other=True), contract)
+            real = make_real(ours.reference, data.open("test", or_other=True), contract)
             actual = run_dataset(engine, real.dataset, contract, f"Checking {path.name}")
-            logits.append(compare_logits("data", actual, real.logits, real.limits, contract))
+            logits.append(gate.compare("data", actual, real.logits, real.some))
     passed = not any(result.problem for result in logits)
     layers = _by_layer(ours, file, golden.inputs[:2], passed)
     seconds = round(time.perf_counter() - start, 3)
@@ -89,8 +88,7 @@ def _by_layer(ours: Traced, file: Source, x: Floats, passed: bool) -> tuple[Laye
     if len(matches) == 1 or not ours.reference.layers:
         return ()
     renamed = _renamed(theirs, matches, own.layers)
-    errors = measure_layers(renamed, renamed.read(x), x, x, ours.reference.layers)
-    return judge_layers(renamed, errors, {})
+    return judge_layers(renamed, x, x, ours.reference, {})[0]
 
 
 def _renamed(theirs: ExposedGraph, matches: dict[str, str], layers: list[Layer]) -> ExposedGraph:

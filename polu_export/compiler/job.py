@@ -41,6 +41,8 @@ class Job:
         """A graph as a file: it takes what the contract says, and carries the contract."""
         model = model.clone()
         model.metadata_props[CONTRACT_KEY] = self.contract.to_json()
+        if not self.contract.dynamic_size:  # A view may hide these sizes from shape inference.
+            model.graph.outputs[0].shape = ir.Shape(["batch", *self.contract.output_shape])
         if self.contract.dtype == "uint8":
             _take_bytes(model.graph)
         return serialize(model)

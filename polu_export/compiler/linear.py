@@ -10,7 +10,7 @@ from polu_export.util.arrays import Array
 
 def linear_weights(node: ir.Node) -> tuple[Array, Array] | None:
     """The kernel and bias of a convolution, or of a dense layer seen as a 1x1 convolution."""
-    if node.op_type not in ("Conv", "Gemm", "MatMul"):
+    if node.domain or node.op_type not in ("Conv", "Gemm", "MatMul"):
         return None
     shape = item_shape(node.inputs[0])
     arrays = [constant(value) for value in node.inputs[1:] if value is not None]

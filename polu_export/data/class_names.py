@@ -22,6 +22,7 @@ _NOT_A_NAME = re.compile(r"[\t;]|,\S|,$|^['\"]")  # what shows a table's row, or
 class Classes:
     names: tuple[str, ...]
     ids: tuple[str, ...] | None = None  # such as ImageNet's n01440764, which name its folders
+    required: bool = True  # False for names that a file may well hold for another purpose
 
 
 def read_classes(value: str | os.PathLike[str] | Sequence[str]) -> Classes:
@@ -53,7 +54,7 @@ def parse_literal(text: str) -> Any:
 
 def renamed(own: Classes | None, new: Classes) -> Classes:
     """Other names are allowed. The same names in other places would swap the answers."""
-    if own is None:
+    if own is None or (not own.required and len(own.names) != len(new.names)):
         return new
     if len(own.names) != len(new.names):
         raise ConflictError(f"there are {len(new.names)} class names for {len(own.names)} classes")

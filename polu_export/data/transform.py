@@ -9,6 +9,7 @@ from PIL import Image
 
 from polu_export.data import Interpolation
 from polu_export.data.images import Picture, read_image
+from polu_export.data.sampling import FILTERS, sample
 from polu_export.errors import PoluError
 
 Pixels = NDArray[np.uint8]  # [3, height, width], or a batch of those
@@ -28,6 +29,11 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True):
     interpolation: Interpolation = "bilinear"
     # Where half a margin is no whole number: transformers rounds down, and torchvision to even.
     round_down: bool = False
+    antialias: bool = True  # Pillow widens its filter as a picture shrinks, and OpenCV does not.
+
+    def __post_init__(self) -> None:
+        if not self.antialias and self.interpolation not in FILTERS:
+            raise PoluError(f"--no-antialias takes only the filters {', '.join(FILTERS)}")
 
     @classmethod
     def of(
@@ -37,6 +43,7 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True):
         stretch: bool = False,
         interpolation: Interpolation = "bilinear",
         round_down: bool = False,
+        antialias: bool = True,
     ) -> "Transform":
         """`side` is the shorter side after resizing; by default, the crop's."""
         side = side or min(crop)
@@ -49,6 +56,7 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True):
             stretch=stretch,
             interpolation=interpolation,
             round_down=round_down,
+            antialias=antialias,
         )
 
     @property
@@ -66,18 +74,23 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True):
             )
         if height * width > _MAX_RESIZED_PIXELS:
             raise PoluError(f"{name or 'the picture'} is too thin to resize: {image.size}")
-        if image.size != (width, height):
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         halve = int if self.round_down else round
         top, left = halve((height - rows) / 2), halve((width - columns) / 2)
-        return np.asarray(image)[top : top + rows, left : left + columns].transpose(2, 0, 1)
+        window = slice(top, top + rows), slice(left, left + columns)
+        if image.size != (width, height) and not self.antialias:
+            pixels = sample(np.asarray(image), (height, width), window, self.interpolation)
+            return pixels.transpose(2, 0, 1)
+        if image.size != (width, height):
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        return np.asarray(image)[window].transpose(2, 0, 1)
 
     def describe(self) -> str:
         resize, crop = ("x".join(map(str, size)) for size in (self.resize, self.crop))
+        method = self.interpolation + ", no antialiasing" * (not self.antialias)
         if not self.stretch:
-            return f"resized ({self.interpolation}) to cover {resize}, centre {crop} cropped"
+            return f"resized ({method}) to cover {resize}, centre {crop} cropped"
         cropped = "" if self.resize == self.crop else f", centre {crop} cropped"
-        return f"stretched ({self.interpolation}) to {resize}{cropped}"
+        return f"stretched ({method}) to {resize}{cropped}"
 
 
 def to_unit_range(pixels: Pixels) -> NDArray[np.float32]:

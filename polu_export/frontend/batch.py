@@ -63,10 +63,10 @@ def _free(node: ir.Node, varying: dict[ir.Value, int], size: int) -> None:
         and node.inputs[3]
         and not node.attributes.get("axes")
     ):
-        sizes = op.Concat(op.Shape(x, end=1), literal(op, result[1:], np.int64), axis=0)
+        sizes = op.Concat(_rows(op, x), literal(op, result[1:], np.int64), axis=0)
         node.replace_input_with(3, sizes)
     elif node.op_type == "Concat" and _axes(node, len(result)) != [0]:
-        rows = op.Shape(next(value for value in node.inputs if value in varying), end=1)
+        rows = _rows(op, next(value for value in node.inputs if value in varying))
         for i, value in enumerate(node.inputs):
             if value not in varying:  # Such as a transformer's class token.
                 first = op.Slice(value, *(literal(op, [at], np.int64) for at in (0, 1)))
@@ -78,6 +78,10 @@ def _free(node: ir.Node, varying: dict[ir.Value, int], size: int) -> None:
         node.prepend(op.nodes)
 
 
+def _rows(op: Any, x: ir.Value | None) -> Any:
+    return op.Gather(op.Shape(x), literal(op, [0], np.int64))
+
+
 def _axes(node: ir.Node, rank: int) -> list[int]:
     """The axes that the node works along."""
     if node.op_type in _AXIS:
@@ -85,7 +89,9 @@ def _axes(node: ir.Node, rank: int) -> list[int]:
     place = 3 if node.op_type == "Slice" else 1 if node.op_type.startswith("Reduce") else None
     if place is None:
         return []
-    given = constant(node.inputs[place]) if node.inputs[place:] else None
+    given = (
+        constant(node.inputs[place]) if node.inputs[place:] else node.attributes.get_ints("axes")
+    )
     starts = constant(node.inputs[1]) if place == 3 else None
     every = range(rank if starts is None else len(starts))
     return [int(axis) % rank for axis in (every if given is None else given)]
@@ -121,6 +127,8 @@ def _lift(op: Any, node: ir.Node, varying: dict[ir.Value, int]) -> None:
         node.attributes.add(ir.AttrInt64s("perm", [0, *(axis + 1 for axis in order)]))
     elif node.op_type in _AXIS:
         node.attributes.add(ir.AttrInt64("axis", axes[0]))
+    elif "axes" in node.attributes:  # A graph that could not be brought to our opset.
+        node.attributes.add(ir.AttrInt64s("axes", axes))
     elif axes:
         place = 3 if node.op_type == "Slice" else 1
         node.resize_inputs(max(len(node.inputs), place + 1))

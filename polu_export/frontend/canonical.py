@@ -15,7 +15,8 @@ from polu_export.frontend.naming import module_paths, name_layers
 from polu_export.frontend.pools import state_pool_edges
 from polu_export.frontend.recognize import recognize
 from polu_export.frontend.scales import fold_scales
-from polu_export.graph.layers import VARIANT_KEY
+from polu_export.graph.layers import LAYERS_KEY, VARIANT_KEY, encode_layers
+from polu_export.graph.quantized import is_quantized
 from polu_export.graph.rules import Step
 from polu_export.graph.tools import tidy
 from polu_export.util.arrays import INPUT, OUTPUT
@@ -49,6 +50,8 @@ def canonicalize(model: ir.Model, known: set[str] | None = None) -> Canonical:
     """`known` names the values that the reference can give; by default, all of `model`'s."""
     if known is None:
         known = {str(value.name) for node in model.graph for value in node.outputs}
+    if is_quantized(model.graph):
+        return _as_it_is(model)
     model = _in_our_opset(model)
     paths = module_paths(model.graph)
     model.metadata_props.clear()
@@ -61,6 +64,15 @@ def canonicalize(model: ir.Model, known: set[str] | None = None) -> Canonical:
     if variants:
         model.metadata_props[VARIANT_KEY] = ",".join(sorted(variants))
     return Canonical(model, former_names, missed)
+
+
+def _as_it_is(model: ir.Model) -> Canonical:
+    """A rewrite would part operators that onnxruntime runs as one, and so would a test by layer."""
+    model.metadata_props.clear()
+    ir.passes.PassManager(_UNCHANGED)(model)
+    model.metadata_props[LAYERS_KEY] = encode_layers([])
+    _scrub(model)
+    return Canonical(model, {}, [])
 
 
 def _in_our_opset(model: ir.Model) -> ir.Model:
@@ -83,7 +95,11 @@ def _in_our_opset(model: ir.Model) -> ir.Model:
 def _fold_constants(model: ir.Model) -> None:
     limit = 2**29  # values: a weight may be computed, as under weight norm
     optimizer.fold_constants(
-        model, onnx_shape_inference=True, input_size_limit=limit, output_size_limit=2**18
+        model,
+        onnx_shape_inference=True,
+        input_size_limit=limit,
+        output_size_limit=2**18,
+        should_fold=lambda node: False if node.op_type == "DequantizeLinear" else None,
     )
 
 
@@ -112,11 +128,19 @@ def _scrub(model: ir.Model) -> None:
 _FOLD = (Step(_fold_constants), common.RemoveUnusedNodesPass(), RewritePass(_EXACT_RULES), tidy)
 _BEFORE_RECOGNITION = (
     common.InlinePass(),
-    common.ShapeInferencePass(),
+    common.ShapeInferencePass(strict_mode=False),  # A pool's stated size may contradict ONNX's.
     Step(state_pool_edges),
     *_FOLD,
     *_FOLD,
     Step(free_batch),
+)
+_UNCHANGED = (
+    common.RemoveUnusedNodesPass(),
+    common.ShapeInferencePass(),
+    Step(free_batch),
+    Step(_name_ends),
+    common.RemoveUnusedNodesPass(),
+    common.NameFixPass(),
 )
 _AFTER_RECOGNITION = (
     Step(function.attach),

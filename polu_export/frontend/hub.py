@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from polu_export.data.class_names import Classes
+from polu_export.data.class_names import Classes, classes_from
 from polu_export.errors import PoluError, explained
 from polu_export.frontend.hints import HUB, Hints
 from polu_export.frontend.published import learn_preprocessing
@@ -26,7 +26,8 @@ def read(name: str, hints: Hints) -> Source:
     folder, origin = _download(name) if name.startswith(HUB) else (Path(name), Origin())
     with explained(f"cannot load {name}"), torch.random.fork_rng([]):
         config = json.loads((folder / "config.json").read_text("utf-8-sig"))
-        is_timm = "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
+        # Once transformers has saved a timm model, its weights and its classes are in that form.
+        is_timm = "architecture" in config and "model_type" not in config
         source = _from_timm(folder, hints) if is_timm else _from_transformers(folder, hints)
     assert isinstance(source.network, torch.nn.Module)
     limit_weights(tensor.shape for tensor in source.network.parameters())
@@ -66,19 +67,15 @@ def _download(name: str) -> tuple[Path, Origin]:
 def _from_timm(folder: Path, hints: Hints) -> Source:
     timm = _library("timm")
     network = timm.create_model(f"local-dir:{folder}", pretrained=True).float().eval()
-    config = timm.data.resolve_model_data_config(network)
-    process, (channels, *size) = timm.data.create_transform(**config), config["input_size"]
-    source = learn_preprocessing(
-        Source(network),
-        lambda image: process(image.convert("L") if channels == 1 else image).numpy(),
-        [math.floor(min(size) / (config["crop_pct"] or 0.875))],
-        hints,
-    )
+    source = _with_timms_preprocessing(Source(network), network, hints)
     if not network.num_classes:
         return replace(source, task="features")
     names, classes = network.pretrained_cfg.get("label_names"), None
+    described = network.pretrained_cfg.get("label_descriptions")
     if names:
-        classes = Classes(tuple(names))
+        classes = classes_from(names, "its label_names")
+        if described and isinstance(described, dict) and set(classes.names) <= described.keys():
+            classes = Classes(tuple(described[name] for name in classes.names), classes.names)
     elif subset := timm.data.infer_imagenet_subset(network):
         info = timm.data.ImageNetInfo(subset)
         ids = tuple(info.label_names())
@@ -86,11 +83,25 @@ def _from_timm(folder: Path, hints: Hints) -> Source:
     return replace(source, classes=classes)
 
 
+def _with_timms_preprocessing(source: Source, network: Any, hints: Hints) -> Source:
+    timm = _library("timm")
+    config = timm.data.resolve_model_data_config(network)
+    process, (channels, *size) = timm.data.create_transform(**config), config["input_size"]
+    return learn_preprocessing(
+        source,
+        lambda image: process(image.convert("L") if channels == 1 else image).numpy(),
+        [math.floor(min(size) / (config["crop_pct"] or 0.875))],
+        hints,
+    )
+
+
 def _from_transformers(folder: Path, hints: Hints) -> Source:
     library = _library("transformers")
     local = {"local_files_only": True, "trust_remote_code": False}
     config = library.AutoConfig.from_pretrained(folder, **local)
     kind = next(iter(config.architectures or ()), "")
+    if wraps_timm := config.model_type == "timm_wrapper":
+        _library("timm")
     # The class that was saved, since a family may have several with different heads.
     builder = getattr(library, kind) if hasattr(library, kind) else library.AutoModel
     network, loaded = builder.from_pretrained(
@@ -101,20 +112,26 @@ def _from_transformers(folder: Path, hints: Hints) -> Source:
     if network.main_input_name != "pixel_values":
         raise ValueError(f"{kind or config.model_type} takes no pictures")
     source = Source(network.eval())
-    if any((folder / name).exists() for name in _CONFIGURATION[1:]):
+    if wraps_timm:
+        source = _with_timms_preprocessing(source, network.timm_model, hints)
+    elif any((folder / name).exists() for name in _CONFIGURATION[1:]):
         automatic = _library("transformers.models.auto.image_processing_auto").AutoImageProcessor
         processor = automatic.from_pretrained(folder, **local)
         sizes = [side for side in dict(processor.size).values() if side]
         shares = (1, getattr(processor, "crop_pct", None) or 1, 0.875)
+        mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+        options = {"return_tensors": "pt"} | ({"do_convert_rgb": False} if mode == "L" else {})
         source = learn_preprocessing(
             source,
-            lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].numpy(),
+            lambda image: processor(image.convert(mode), **options)["pixel_values"][0].numpy(),
             [int(side / share) for side in sizes for share in shares],
             hints,
         )
     if "ForImageClassification" not in kind:
         plain = not kind or kind.endswith("Model")
         return replace(source, task="features", output_key="last_hidden_state" if plain else None)
+    if config.problem_type == "regression":
+        return replace(source, task="features")
     names = tuple(config.id2label[i] for i in range(config.num_labels))
     several = config.problem_type == "multi_label_classification"
     return replace(source, classes=Classes(names), task="multi-label" if several else None)

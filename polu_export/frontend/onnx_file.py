@@ -12,8 +12,9 @@ import onnx.parser
 
 from polu_export.errors import PoluError, explained
 from polu_export.frontend import onnx_ends
+from polu_export.frontend.onnx_notes import as_noted
 from polu_export.frontend.source import Source, limit_weights
-from polu_export.graph.protos import metadata, without_bytes_input
+from polu_export.graph.protos import metadata, sort_nodes, without_bytes_input
 from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.runtime.backends.onnx import Session
 
@@ -37,7 +38,8 @@ def read_onnx(path: Path) -> Source:
     scaled = model.producer_name == "polu-export" and any(
         tensor.name.startswith("preprocess.") for tensor in model.graph.initializer
     )
-    return replace(source, unit_range=took_bytes or scaled, standardizes=took_bytes or scaled)
+    known = took_bytes or scaled
+    return as_noted(replace(source, unit_range=known, standardizes=known), model)
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -50,7 +52,9 @@ def read_model(path: Path) -> onnx.ModelProto:
     with explained(f"cannot read the external data of {path}"):
         onnx.load_external_data_for_model(model, str(path.parent))
     with explained(f"{path} is cut off or damaged"):
-        onnx.checker.check_model(path)
+        if not (model.graph.node and model.opset_import):  # A file ends with its opsets.
+            raise ValueError("it has no graph or no opset")
+        sort_nodes(model.graph)
         if model.functions:  # One that calls itself PoLU is believed only once it is recognised.
             model = onnx.inliner.inline_local_functions(model)
     for tensor in model.graph.initializer:

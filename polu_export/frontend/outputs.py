@@ -19,7 +19,12 @@ _ANY = (-math.inf, math.inf)
 _WITHIN = {
     "AveragePool", "Cast", "Expand", "Flatten", "Gather", "GlobalAveragePool", "GlobalMaxPool",
     "Identity", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin", "Reshape", "Slice", "Squeeze",
-    "Transpose", "Unsqueeze",
+    "Transpose", "Unsqueeze", "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
+# Operators that only round, rescale or rearrange a row.
+_ROUNDING = {
+    "Cast", "Clip", "DequantizeLinear", "Div", "Flatten", "Floor", "Identity", "Mul",
+    "QuantizeLinear", "Reshape", "Round", "Squeeze", "Unsqueeze",
 }  # fmt: skip
 _DEPTH = 16
 
@@ -56,20 +61,37 @@ def choose_output(
 def meaning(outputs: Floats, graph: Callable[[], ir.Graph]) -> tuple[Values, bool]:
     """What rows of outputs are, and whether each class has a probability of its own.
 
-    A softmax shows in the numbers, however it is spelled. A sigmoid shows only in the graph.
+    A softmax shows in the numbers, however it is spelled, unless they are rounded. That, and a
+    sigmoid, show only in the graph.
     """
-    rows = outputs.astype(np.float64)
+    rows, several = outputs.astype(np.float64), outputs.shape[1] > 1
+    in_half = (outputs.clip(-1, 1).astype(np.float16) == outputs).all()
+    slack = 2**-8 if in_half else 1e-4  # bfloat16's rounding, or a long sum's in float32
     with np.errstate(over="ignore"):
-        if rows.shape[1] > 1 and rows.min() >= 0 and np.allclose(rows.sum(1), 1, 0, 1e-4):
+        if several and rows.min() >= 0 and np.allclose(rows.sum(1), 1, 0, slack):
             return "probabilities", False
-        if rows.shape[1] > 1 and np.allclose(np.exp(rows).sum(1), 1, 0, 1e-4):
+        if several and np.allclose(np.exp(rows).sum(1), 1, 0, 1e-4):
             return "log-probabilities", False
-    if rows.min() >= 0 and rows.max() <= 1:
-        low, high = _bounds(graph().outputs[0])
-        return ("probabilities", True) if low >= 0 and high <= 1 + 1e-6 else ("logits", False)
-    if rows.max() <= 0 and _bounds(graph().outputs[0])[1] <= 0:
-        return "log-probabilities", True
-    return "logits", False
+    if rows.min() < 0 < rows.max():
+        return "logits", False
+    last, (low, high) = _last_step(graph().outputs[0]), _bounds(graph().outputs[0])
+    if several and last in ("Softmax", "QLinearSoftmax"):
+        if rows.min() < 0 or rows.max() > 1 + slack:
+            raise PoluError("the network gives a softmax on another scale: pass --regression")
+        return "probabilities", False
+    if rows.max() <= 0 and high <= 0:
+        return "log-probabilities", not (several and last == "LogSoftmax")
+    return ("probabilities", True) if low >= 0 and high <= 1 + 1e-6 else ("logits", False)
+
+
+def _last_step(value: ir.Value | None) -> str:
+    """The last operator that does more than `_ROUNDING` with constants does."""
+    while value and (node := value.producer()):
+        computed = (v for v in node.inputs[1:] if v and v.dtype != ir.DataType.INT64)
+        if node.op_type not in _ROUNDING or any(constant(v) is None for v in computed):
+            return node.op_type
+        value = node.inputs[0]
+    return ""
 
 
 def _bounds(output: ir.Value) -> _Bounds:
@@ -93,7 +115,7 @@ def _bounds(output: ir.Value) -> _Bounds:
 def _ends(op_type: str, parts: np.ndarray) -> Any:
     first, last = parts[0], parts[-1]
     match op_type:
-        case "Sigmoid" | "Softmax" | "HardSigmoid":
+        case "Sigmoid" | "Softmax" | "HardSigmoid" | "QLinearSigmoid":
             return 0, 1
         case "LogSoftmax":
             return -math.inf, 0

@@ -24,25 +24,30 @@ def learn_preprocessing(
     source: Source, process: Callable[[Image.Image], Floats], sides: Sequence[int], hints: Hints
 ) -> Source:
     """`sides` are the shorter sides that the library may resize to."""
-    black, white = (process(Image.new("RGB", (300, 300), colour)) for colour in ("black", "white"))
-    low, span = black[:, :1, :1].astype(float), (white - black)[:, :1, :1].astype(float)
-    mean, std = (tuple(np.round(v, 6).ravel().tolist()) for v in (-low / span + 0.0, 1 / span))
-    source = replace(source, shape=black.shape, unit_range=True, mean=mean, std=std)
+    black, white, red = (
+        process(Image.new("RGB", (300, 300), c)) for c in ("black", "white", "red")
+    )
+    centre = np.s_[
+        :, black.shape[1] // 2, None, black.shape[2] // 2, None
+    ]  # The edge may be padding.
+    low, span = black[centre].astype(float), (white - black)[centre].astype(float)
+    grey, bgr = len(black) == 1, bool(((red[centre] - low) / span).argmax() == 2)
+    order = slice(None, None, -1 if bgr else 1)
+    mean, std = (
+        tuple(np.round(v, 6).ravel().tolist()[order]) for v in (-low / span + 0.0, 1 / span)
+    )
+    source = replace(source, shape=black.shape, unit_range=True, mean=mean, std=std, bgr=bgr)
 
-    crop, grey = (black.shape[1], black.shape[2]), len(black) == 1
+    crop = (black.shape[1], black.shape[2])
     for side in sorted(side for side in {*sides, min(crop)} if side >= min(crop)):
         shown = [(picture, process(picture)) for picture in _pictures(side, grey)]
+        if any(seen.shape != black.shape for _, seen in shown):
+            continue
+        pixels = [(picture, (255 * (seen - low) / span)[order]) for picture, seen in shown]
         for stretch, name, down in product((False, True), INTERPOLATIONS, (False, True)):
             transform = Transform.of(crop, side, stretch, name, down)
-            if all(
-                seen.shape == black.shape
-                and np.abs(transform.read(picture) - 255 * (seen - low) / span).mean() < _MEAN_ERROR
-                for picture, seen in shown
-            ):
+            if all(np.abs(transform.read(p) - seen).mean() < _MEAN_ERROR for p, seen in pixels):
                 return replace(source, transform=transform)
-    red = process(Image.new("RGB", (300, 300), "red"))
-    if not grey and (red - low)[0, 0, 0] / span[0, 0, 0] < 0.5:
-        raise ValueError("its preprocessing reorders the colours; wrap it in a module that does so")
     if not (hints.resize or hints.stretch):
         raise ValueError(
             "its preprocessing is no resize and centre crop; pass --resize or --stretch"

@@ -7,9 +7,10 @@ import onnx_ir as ir
 from torch import nn
 
 from polu_export.data.synthetic import synthetic_inputs
-from polu_export.errors import PoluError, explained
+from polu_export.errors import PoluError, explained, warn
 from polu_export.frontend.outputs import meaning
 from polu_export.frontend.source import Source
+from polu_export.graph.quantized import is_quantized
 from polu_export.package.contract import Contract, Task, Values
 from polu_export.runtime.backends import CPU, Backend, require_cpu
 from polu_export.runtime.backends.module import Module
@@ -26,7 +27,9 @@ def source_engine(
 
     def load(count: int) -> Backend:
         if not isinstance(network, nn.Module):
-            session = Session(network.SerializeToString(), count, provider, level, once=True)
+            # Only its optimiser runs a quantised graph in integers, as its owner does.
+            own = "all" if _is_quantized(source) else level
+            session = Session(network.SerializeToString(), count, provider, own, once=True)
             return AnyBatch(session, source.batch)
         require_cpu(provider, "a torch network")
         module = Module(network)
@@ -62,7 +65,14 @@ def contract_of(source: Source, run: Engine, graph: Callable[[], ir.Graph]) -> C
         and not independent
     ):
         raise PoluError("the network ends in a softmax, so it has no --multi-label probabilities")
-    names = source.classes.names if source.classes else None
+    classes = source.classes
+    counts = () if task == "features" else (1, 2) if task == "binary" else shape
+    if classes and not classes.required and len(classes.names) not in counts:
+        warn(
+            f"The file's {len(classes.names)} class names do not fit its output, and are left out."
+        )
+        classes = None
+    names = classes.names if classes else None
     if task == "binary" and names and len(names) == 1:
         names = (f"not {names[0]}", names[0])
     return Contract(
@@ -70,12 +80,13 @@ def contract_of(source: Source, run: Engine, graph: Callable[[], ir.Graph]) -> C
         unit_range=source.unit_range,
         mean=source.mean,
         std=source.std,
+        bgr=bool(source.bgr),
         transform=source.transform,
         output_shape=shape,
         task=task,
         values=values,
         classes=names,
-        class_ids=source.classes.ids if source.classes else None,
+        class_ids=classes.ids if classes else None,
     )
 
 
@@ -84,7 +95,12 @@ def _trial_outputs(source: Source, run: Engine) -> Floats:
     x = synthetic_inputs(source.shape)[:2]
     with explained(f"the network does not run on an input of {list(source.shape)}"):
         # Dropout, or a batch norm in training mode, answers the first input differently each time.
-        outputs, again = run(x), run(x[[0, 0]])
+        # A quantised graph may take its scales from the whole batch, and so is given the same one.
+        outputs, again = run(x), run(x if _is_quantized(source) else x[[0, 0]])
     if not np.allclose(outputs[0], again[0], rtol=1e-4, atol=1e-5, equal_nan=True):
         raise PoluError("the network gives different answers to one input: save it after .eval()")
     return outputs
+
+
+def _is_quantized(source: Source) -> bool:
+    return not isinstance(source.network, nn.Module) and is_quantized(source.network.graph.node)

@@ -30,6 +30,8 @@ class Source:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     standardizes: bool = False  # whether it applies `mean` and `std` itself
+    bgr: bool | None = None  # whether it was made for blue first
+    swaps: bool = False  # whether it takes RGB all the same
     transform: Transform | None = None
     classes: Classes | None = None
     task: Task | None = None
@@ -37,6 +39,11 @@ class Source:
     output_key: str | None = None  # the usual one of several outputs
     architecture: Architecture | None = None
     origin: Origin = field(default_factory=Origin)
+
+    @property
+    def needs_swap(self) -> bool:
+        """Without a known scale it takes no pictures, and so the same tensors as ever."""
+        return bool(self.bgr) and self.unit_range and not self.swaps
 
     def under(self, contract: Contract) -> "Source":
         """This network, which we wrote with this contract."""
@@ -48,6 +55,8 @@ class Source:
             mean=contract.mean,
             std=contract.std,
             standardizes=contract.unit_range,
+            bgr=contract.bgr if contract.unit_range else contract.bgr or None,
+            swaps=contract.bgr and contract.unit_range,
             transform=contract.transform,
             classes=contract.named_classes,
             task=contract.task,
@@ -55,8 +64,9 @@ class Source:
         )
 
 
-def is_image(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[0] in (1, 3)
+def is_image(shape: Sequence[int], unit_range: bool = False) -> bool:
+    """Two axes alone are a grey picture once they are known to hold pixels."""
+    return (len(shape) == 3 and shape[0] in (1, 3)) or (len(shape) == 2 and unit_range)
 
 
 def limit_weights(shapes: Iterable[Sequence[int]]) -> None:

@@ -30,6 +30,11 @@ class Adapted(nn.Module):
         return result
 
 
+class _Swap(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x[:, 2:], x[:, 1:2], x[:, :1]], 1)
+
+
 def adapt(network: nn.Module, source: Source) -> nn.Module:
     assert source.shape
     if isinstance(network, NIN):
@@ -37,6 +42,8 @@ def adapt(network: nn.Module, source: Source) -> nn.Module:
     preprocess: nn.Module = nn.Identity()
     if source.mean and source.std and not source.standardizes:
         preprocess = Standardize(source.mean, source.std, len(source.shape) + 1)
+    if source.needs_swap:
+        preprocess = nn.Sequential(preprocess, _Swap())
     adapted, x = Adapted(network, preprocess), torch.full((source.batch or 2, *source.shape), 0.5)
     adapted.training = False
     with explained(f"the network does not run on an input of {list(source.shape)}"):

@@ -2,10 +2,11 @@
 
 import io
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -17,6 +18,7 @@ from polu_export.frontend.canonical import OPSET, Canonical, canonicalize
 from polu_export.frontend.programs import example_for, program_graph
 from polu_export.frontend.running import contract_of, source_engine
 from polu_export.frontend.source import Source
+from polu_export.graph.quantized import is_quantized, is_standard
 from polu_export.graph.tools import item_shape
 from polu_export.package.contract import Contract
 from polu_export.parity.reference import LayerReference, Reference, graph_reference
@@ -41,7 +43,9 @@ def trace(source: Source, dynamic_size: bool = False) -> Traced:
         raise PoluError("the network takes only one size of picture: drop --dynamic-size")
     name = "torch" if isinstance(source.network, nn.Module) else "the source ONNX file"
     contract = msgspec.structs.replace(contract, dynamic_size=dynamic_size)
-    return Traced(canonical, contract, Reference(name, run, layers, batch))
+    graph = partial(ir.to_proto, canonical.model)
+    reference = Reference(name, run, layers, graph, batch, is_quantized(canonical.model.graph))
+    return Traced(canonical, contract, reference)
 
 
 def describe_source(source: Source) -> Contract:
@@ -68,6 +72,10 @@ def _graph_of(source: Source, dynamic_size: bool) -> tuple[Canonical, LayerRefer
     plain.CopyFrom(network)
     onnx_ends.set_shape(plain, [source.batch or "batch", *sizes])
     plain.graph.output[0].type.tensor_type.ClearField("shape")
+    if not is_standard(plain):
+        larger = (source.shape[0], *(side + 32 * dynamic_size for side in source.shape[1:]))
+        shapes = (source.batch or 2, *source.shape), (source.batch or 3, *larger)
+        onnx_ends.observe_shapes(plain, [np.full(shape, 0.5, np.float32) for shape in shapes])
     canonical = canonicalize(ir.from_proto(plain))
     names = canonical.former_names | {OUTPUT: network.graph.output[0].name}
     return canonical, graph_reference(network, names), source.batch

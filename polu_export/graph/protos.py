@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -35,6 +36,18 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         for inner in attribute.g.node:
             yield from _reads(inner)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Each after those that it reads. onnxruntime takes any order, and its own tools write any."""
+    makers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    needs = {
+        i: {makers[n] for n in _reads(node) if n in makers} for i, node in enumerate(graph.node)
+    }
+    if any(max(before, default=-1) > i for i, before in needs.items()):
+        nodes = [graph.node[i] for i in TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def needed_nodes(

@@ -34,10 +34,13 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     resize: int | None = None
     interpolation: Interpolation = "bilinear"
     stretch: bool = False
+    antialias: bool = True
 
     @property
     def transform(self) -> Transform:
-        return Transform.of(self.size, self.resize, self.stretch, self.interpolation)
+        return Transform.of(
+            self.size, self.resize, self.stretch, self.interpolation, antialias=self.antialias
+        )
 
     @property
     def whitens(self) -> bool:

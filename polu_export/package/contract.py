@@ -33,6 +33,7 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     assumed_range: bool = False  # Format 1 feeds pictures in 0 to 1 even then.
     mean: tuple[float, ...] | None = None  # for the record: the graph applies these itself
     std: tuple[float, ...] | None = None
+    bgr: bool = False  # whether the network takes blue first; with `unit_range`, the graph swaps
     transform: Transform | None = None  # None if the input is no RGB or grey image
     output: str = OUTPUT
     output_shape: _Shape
@@ -67,6 +68,11 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     def file_shape(self) -> tuple[int, ...]:
         return (*self.shape[1:], self.shape[0]) if self.dtype == "uint8" else self.shape
 
+    @property
+    def colours(self) -> int:
+        """Of a picture. A grey one may come without an axis for its channel."""
+        return self.shape[0] if len(self.shape) == 3 else 1
+
     def for_pictures(self) -> Transform:
         if self.transform is None:
             raise PoluError(f"the network takes {list(self.shape)}, which is no RGB or grey image")
@@ -83,10 +89,12 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
 
     def to_floats(self, pixels: Pixels) -> Floats:
         """A batch of RGB bytes as the network itself takes it."""
-        if self.shape[0] == 3:
+        if self.colours == 3:
             return to_unit_range(pixels)
         luma = np.array(LUMA, np.float32)[:, None, None]
-        grey: Floats = (to_unit_range(pixels) * luma).sum(axis=1, keepdims=True).clip(0, 1)
+        grey: Floats = (
+            (to_unit_range(pixels) * luma).sum(axis=1, keepdims=len(self.shape) == 3).clip(0, 1)
+        )
         return grey
 
     def encode(self, floats: Floats) -> Array:
@@ -155,11 +163,12 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
         sizes = list(map(str, self.shape))
         if self.dynamic_size:
             sizes[1:] = "height", "width"
-        colour = {3: "RGB ", 1: "grey "}[self.shape[0]] if self.transform else ""
+        colour = {3: "RGB ", 1: "grey "}[self.colours] if self.transform else ""
         if self.dtype == "uint8":
             return f"uint8 [batch, {', '.join([*sizes[1:], sizes[0]])}], {colour}in 0 to 255"
         meaning = f"{colour}in 0 to 1" if self.unit_range else "scaled as the network was trained"
-        return f"float32 [batch, {', '.join(sizes)}], {meaning}"
+        order = ", in BGR" * (self.bgr and not self.unit_range)
+        return f"float32 [batch, {', '.join(sizes)}], {meaning}{order}"
 
     def describe_output(self) -> str:
         return f"float32 [batch, {', '.join(map(str, self.output_shape))}], {self.output_kind}"

@@ -10,7 +10,7 @@ from polu_export.package.results import LossyResult, Report
 from polu_ops import Variant
 
 FORMAT = "polu-export package"
-VERSION = 2
+VERSION = 3
 
 MANIFEST, GOLDEN, README, TRITON = "manifest.json", "golden.npz", "README.md", "triton/"
 

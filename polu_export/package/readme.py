@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from polu_export.data.sampling import FILTERS
 from polu_export.package.artifacts import FAST, PLAIN, Artifact
 from polu_export.package.contract import LUMA, Contract
 from polu_export.package.manifest import GOLDEN, MANIFEST
@@ -72,7 +73,8 @@ def _snippet(artifact: Artifact, contract: Contract) -> str:
     if not (contract.transform and contract.unit_range):
         batch = f"batch = np.zeros({(1, *contract.shape)}, np.float32)  # Put your input here."
         return f"import numpy as np\n{library}\n\n{batch}\n{run}\nprint(output)"
-    imports = f"import io\nimport json\nimport sys\n\nimport numpy as np\n{library}\n"
+    opencv = "" if contract.transform.antialias else "import cv2\n"
+    imports = f"import io\nimport json\nimport sys\n\n{opencv}import numpy as np\n{library}\n"
     return "\n".join(
         [
             f"{imports}from PIL import Image, ImageCms, ImageOps\n\n",
@@ -94,13 +96,19 @@ def _resize(contract: Contract) -> list[str]:
             f"width = max({width}, {height} * image.width // image.height)",
             f"height = max({height}, {width} * image.height // image.width)",
         ]
-    method = transform.interpolation.upper()
+    method = f"Image.Resampling.{transform.interpolation.upper()}"
+    resized = f"image.resize((width, height), {method})"
+    if not transform.antialias:
+        method = f"interpolation=cv2.{FILTERS[transform.interpolation][1]}"
+        resized = f"cv2.resize(np.asarray(image), (width, height), {method})"
     lines += [
-        f"image = image.resize((width, height), Image.Resampling.{method})",
+        f"image = {resized}",
         f"left, top = {halve}((width - {columns}) / 2), {halve}((height - {rows}) / 2)",
         f"pixels = np.asarray(image)[None, top : top + {rows}, left : left + {columns}]",
     ]
-    if contract.shape[0] == 1:
+    if len(contract.shape) == 2:
+        return [*lines, f"return (pixels @ {list(LUMA)} / 255).astype(np.float32)"]
+    if contract.colours == 1:
         lines.append(f"pixels = (pixels * {list(LUMA)}).sum(axis=3, keepdims=True)")
     if contract.dtype == "uint8":
         return [*lines, "return np.rint(pixels).astype(np.uint8)"]

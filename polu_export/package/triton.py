@@ -9,15 +9,19 @@ MAX_BATCH = 64
 _LABELS = "labels.txt"
 
 
-def repository(artifact: Artifact, content: bytes, contract: Contract) -> dict[str, bytes]:
-    """The files of one model, which is named by the artifact's key."""
-    inputs, outputs = list(contract.file_shape), list(contract.output_shape)
+def repository(
+    artifact: Artifact, content: bytes, contract: Contract, outputs: list[int]
+) -> dict[str, bytes]:
+    """The files of one model, which is named by the artifact's key.
+
+    `outputs` are the sizes that onnxruntime reports, with which Triton compares its own.
+    """
+    inputs = list(contract.file_shape)
     if contract.dynamic_size:
         first = 0 if contract.dtype == "uint8" else 1
         inputs[first : first + 2] = -1, -1
-        outputs = [-1] * len(outputs) if contract.task == "features" else outputs
-    # Triton names each output by its line, and a binary classifier's one output is its last class.
-    labels = (contract.classes or ())[-outputs[0] :]
+    # Triton labels the largest output, which for a binary classifier is always its only one.
+    labels = contract.classes if contract.task != "binary" else None
     labelled = f'\n  label_filename: "{_LABELS}"' if labels else ""
     configuration = f"""\
 name: "{artifact.key}"
@@ -32,6 +36,14 @@ output {{
   name: "{contract.output}"
   data_type: TYPE_FP32
   dims: {outputs}{labelled}
+}}
+optimization {{
+  execution_accelerators {{
+    gpu_execution_accelerator {{
+      name: "cuda"
+      parameters {{ key: "use_tf32" value: "0" }}
+    }}
+  }}
 }}
 dynamic_batching {{
   max_queue_delay_microseconds: 100

@@ -1,7 +1,7 @@
 """A file with its layers exposed: an ONNX graph that is cut open, or a back end that traces."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -24,6 +24,9 @@ class Exposed(Protocol):
     layers: list[Layer]  # all that it lists
     held: list[str]  # those of them that it really has
     contract: str | None
+
+    def keep(self, names: Collection[str]) -> None:
+        """From now on it holds only these."""
 
     def read(self, x: Array) -> Values:
         """The layers that it holds, on its own kind of input."""
@@ -49,6 +52,10 @@ class ExposedGraph:
                 ]
             )
         }
+        self.held = [layer.name for layer in self._forms]
+
+    def keep(self, names: Collection[str]) -> None:
+        self._forms = {layer: forms for layer, forms in self._forms.items() if layer.name in names}
         self.held = [layer.name for layer in self._forms]
 
     def read(self, x: Array) -> Values:
@@ -99,6 +106,10 @@ class ExposedBackend:
         self.layers = msgspec.convert(description["layers"], list[Layer])
         self.held = [x.name for x in self.layers if x.name in (*description["traced"], OUTPUT)]
         self._probed: dict[str, str] = description["probed"]  # each PoLU's output, and its input
+
+    def keep(self, names: Collection[str]) -> None:
+        self.held = [name for name in self.held if name in names]
+        self._probed = {out: fed for out, fed in self._probed.items() if fed in names}
 
     def read(self, x: Array) -> Values:
         return self._backend.run({INPUT: x}, self.held)

@@ -41,10 +41,10 @@ class _Patterns(Mapping[str, Floats]):
 
 
 def take_fingerprints(
-    reference: LayerReference, x: Floats, actual: Mapping[str, Floats]
+    reference: LayerReference, x: Floats, shapes: Mapping[str, tuple[int, ...]]
 ) -> Fingerprints:
-    """Only the shapes of `actual` are used."""
-    given, found = _Patterns({name: value.shape for name, value in actual.items()}), {}
+    given, found = _Patterns(shapes), {}
+    actual = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
     for group in groups(list(actual), actual):
         for name, value in zip(group, reference(x, given, group), strict=True):
             value = np.nan_to_num(value, copy=False, posinf=0, neginf=0)

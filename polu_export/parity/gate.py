@@ -18,19 +18,21 @@ from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
 from polu_export.parity.exposed import Exposed, ExposedBackend, ExposedGraph
 from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, take_fingerprints
-from polu_export.parity.golden import MAIN, Goldens, make_golden
-from polu_export.parity.layers import judge_layers, measure_layers
-from polu_export.parity.logits import compare_logits
+from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden
+from polu_export.parity.layers import judge_layers
+from polu_export.parity.logits import compare_logits, within_rounding
 from polu_export.parity.reference import Reference, graph_reference
+from polu_export.parity.rounding import outputs_moved
 from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Level, Session
-from polu_export.runtime.engine import Engine, open_engine
+from polu_export.runtime.engine import AnyBatch, Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
 _REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
 _EMULATED_INPUTS = 3
+_ONE_SIZE = "the network can be exported at only one size, so drop --dynamic-size"
 _LAYER_VALUES = 4 * 3 * 32 * 32
 
 
@@ -38,17 +40,20 @@ _LAYER_VALUES = 4 * 3 * 32 * 32
 class RealImages:
     dataset: Dataset
     logits: Floats
-    limits: Limits
+    some: Golden  # a few of them, with the limits for all
 
 
-def make_real(reference: Engine, dataset: Dataset, contract: Contract) -> RealImages:
+def make_real(reference: Reference, dataset: Dataset, contract: Contract) -> RealImages:
+    """The reference is given what the files are: grey levels too are rounded to their bytes."""
     dataset = dataset.sample(
         min(_REAL_IMAGES, 2 + _REAL_OUTPUTS // math.prod(contract.output_shape))
     )
-    floats = msgspec.structs.replace(contract, dtype="float32")
-    logits = run_dataset(reference, dataset, floats, "Running the reference")
+    backend = AnyBatch(lambda x: reference.run(contract.decode(x)), None)
+    with Engine(lambda _: backend, chunk=16, own_threads=True) as engine:
+        logits = run_dataset(engine, dataset, contract, "Running the reference")
     some = next(dataset.sample(32).batches(contract.for_pictures(), 32))
-    return RealImages(dataset, logits, make_golden(reference, contract.to_floats(some)).limits)
+    floats = contract.decode(contract.from_pixels(some))
+    return RealImages(dataset, logits, make_golden(reference, floats))
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Gate:
             logits = list(self._on_golden(artifact, content, goldens))
             if self.real:
                 logits.append(self._on_real_images(artifact, content, self.real, accuracy))
-            if artifact.layers:
+            if artifact.layers and not self.reference.quantized:
                 layers, defect = self._by_layer(artifact, content, goldens[MAIN].inputs, recorded)
         digest, seconds = hashlib.sha256(content).hexdigest(), time.perf_counter() - start
         return FileResult(artifact.name, tuple(logits), layers, defect, digest, round(seconds, 3))
@@ -99,11 +104,19 @@ class Gate:
             else:
                 backend = engine.backend(engine.threads)  # type: ignore[assignment]
             for label, golden in goldens.items():
-                batches = _uneven(self.contract.encode(golden.inputs))
-                actual = np.concatenate(
-                    [backend.run({INPUT: x}, [OUTPUT])[OUTPUT] for x in batches]
-                )
-                yield compare_logits(label, actual, golden.logits, golden.limits, self.contract)
+                # A graph that runs at its own size may still hold that size as a constant.
+                with explained(f"{artifact.name} does not run" if label == MAIN else _ONE_SIZE):
+                    batches = _uneven(self.contract.encode(golden.inputs))
+                    actual = [backend.run({INPUT: x}, [OUTPUT])[OUTPUT] for x in batches]
+                yield self.compare(label, np.concatenate(actual), golden.logits, golden)
+
+    def compare(self, label: str, actual: Floats, expected: Floats, like: Golden) -> LogitResult:
+        """Rounding inside the network is worked out only if the usual limits do not suffice."""
+        result = compare_logits(label, actual, expected, like.limits, self.contract)
+        if not (result.problem and self.reference.graph) or self.reference.quantized:
+            return result
+        limits = within_rounding(like.limits, outputs_moved(self.reference.graph(), like.inputs))
+        return msgspec.structs.replace(result, limits=limits)
 
     def _on_real_images(
         self, artifact: Artifact, content: bytes, real: RealImages, accuracy: LossyResult | None
@@ -111,7 +124,7 @@ class Gate:
         with open_engine(artifact, content, self.threads, self.provider) as engine:
             actual = run_dataset(engine, real.dataset, self.contract, f"Checking {artifact.name}")
         if not artifact.lossy:
-            return compare_logits("data", actual, real.logits, real.limits, self.contract)
+            return self.compare("data", actual, real.logits, real.some)
         # As many changed answers as at export, plus the budget, plus what chance allows.
         accuracy = accuracy or LossyResult(0, 100, None, None, MAX_DROP)
         rate = min(1.0, (100 - accuracy.agreement + accuracy.max_drop) / 100)
@@ -136,21 +149,21 @@ class Gate:
                 return (), defect
             own = inputs[: max(1, _LAYER_VALUES // inputs[0].size)]
             x = np.resize(own, (self.reference.batch or len(own), *own.shape[1:]))
-            actual = file.read(encoded := self.contract.encode(x))
-            errors = measure_layers(file, actual, encoded, x, self.reference.layers)
+            allowances = {r.name: r.limit for r in recorded.layers} if recorded else None
+            encoded = self.contract.encode(x)
+            results, shapes = judge_layers(
+                file, encoded, x, self.reference, allowances, artifact.weight_error
+            )
             if artifact is PLAIN and self.fingerprints is not None:
                 if len(own) != len(x):
-                    actual = file.read(self.contract.encode(own))
-                # Keep only the shapes.
-                actual = {n: np.broadcast_to(np.float32(0), v.shape) for n, v in actual.items()}
+                    shapes = {n: v.shape for n, v in file.read(self.contract.encode(own)).items()}
                 without_bytes_input(model)
-                found = take_fingerprints(graph_reference(model, None, weights), own, actual)
+                found = take_fingerprints(graph_reference(model, None, weights), own, shapes)
                 if recorded is None:
                     self.fingerprints.update(found)
-                for name, changed in compare_fingerprints(found, self.fingerprints).items():
-                    errors[name] = np.maximum(errors[name], changed)
-        allowances = {layer.name: layer.limit for layer in recorded.layers} if recorded else None
-        return judge_layers(file, errors, allowances, artifact.weight_error), None
+                changed = compare_fingerprints(found, self.fingerprints)
+                results = tuple(_or_worse(result, changed[result.name]) for result in results)
+        return results, None
 
     def _other_contract(self, file: Exposed) -> str | None:
         if file.contract is None:
@@ -158,6 +171,12 @@ class Gate:
         return describe_differences(
             Contract.from_json(file.contract), self.contract, "the manifest"
         )
+
+
+def _or_worse(result: LayerResult, errors: Array) -> LayerResult:
+    if errors.max() <= result.error:
+        return result
+    return msgspec.structs.replace(result, error=float(errors.max()), channel=int(errors.argmax()))
 
 
 def describe_differences(one: Contract, other: Contract, other_name: str) -> str | None:

@@ -16,6 +16,7 @@ from polu_export.package.read import Package
 from polu_export.package.results import Limits
 from polu_export.parity.fingerprints import Fingerprints
 from polu_export.parity.logits import logit_errors, measure_limits
+from polu_export.parity.reference import Reference
 from polu_export.util.arrays import INPUT, OUTPUT, Floats, Runner
 
 MAIN = "golden"  # The other sets are named by their size, as "golden 64x96".
@@ -42,12 +43,14 @@ class Record:
     contract: Contract | None = None
 
 
-def make_golden(reference: Runner, inputs: Floats) -> Golden:
-    logits = reference(inputs)
-    return Golden(inputs, logits, measure_limits(reference, inputs, logits))
+def make_golden(reference: Reference, inputs: Floats) -> Golden:
+    logits = reference.run(inputs)
+    return Golden(
+        inputs, logits, measure_limits(reference.run, inputs, logits, reference.quantized)
+    )
 
 
-def make_goldens(reference: Runner, contract: Contract) -> Goldens:
+def make_goldens(reference: Reference, contract: Contract) -> Goldens:
     goldens = {MAIN: make_golden(reference, synthetic_inputs(contract.shape))}
     if not contract.dynamic_size:
         return goldens

@@ -13,14 +13,43 @@ import numpy as np
 from polu_export.graph.layers import Layer
 from polu_export.package.results import LayerResult
 from polu_export.parity.exposed import Exposed, Values, dequantize
-from polu_export.parity.reference import LayerReference
+from polu_export.parity.logits import MARGIN
+from polu_export.parity.reference import LayerReference, Reference, graph_reference, renamed
+from polu_export.parity.rounding import HALF_STEP, shaken
 from polu_export.util.arrays import Array, Floats, per_channel
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4
-_GROUP_VALUES = 2**24
+_GROUP_VALUES, _FEW = 2**24, 32
 
 Errors = dict[str, Array]  # of each channel, by layer
+
+
+def judge_layers(
+    file: Exposed,
+    encoded: Array,
+    x: Floats,
+    reference: Reference,
+    allowances: Mapping[str, float] | None,
+    weight_error: float = 0,
+) -> tuple[tuple[LayerResult, ...], dict[str, tuple[int, ...]]]:
+    """Each layer's result and shape. `encoded` is the input `x` as the file takes it.
+
+    Lossy layers are held to `allowances` or, with None, set their own.
+    """
+    assert reference.layers
+    if reference.names is not None:
+        file.keep(reference.names)
+    actual = file.read(encoded)
+    errors = _measure(file, actual, encoded, x, renamed(reference.layers, reference.names))
+    results = _results(file, errors, allowances, weight_error, {})
+    if (over := [r.name for r in results if not r.passed]) and reference.graph:
+        graph = reference.graph()
+        forms = graph, shaken(graph, HALF_STEP * bool(weight_error))
+        exact, rounded = (renamed(graph_reference(form), reference.names) for form in forms)
+        limits = _rounding_limits(file, actual, encoded, x, over, exact, rounded)
+        results = _results(file, errors, allowances, weight_error, limits)
+    return results, {name: value.shape for name, value in actual.items()}
 
 
 def steps(layers: Sequence[Layer], held: Sequence[str]) -> Iterator[tuple[Layer, list[Layer]]]:
@@ -46,46 +75,80 @@ def groups(names: Sequence[str], values: Mapping[str, Array]) -> Iterator[list[s
         yield group
 
 
-def measure_layers(
-    file: Exposed, actual: Values, encoded: Array, x: Floats, reference: LayerReference
-) -> Errors:
-    """`encoded` is the input `x` as the file takes it, and `actual` what it then holds."""
-    layers = {layer.name: layer for layer in file.layers}
-    errors = {}
-    for group in groups(file.held, actual):
-        for name, expected in zip(group, reference(x, actual, group), strict=True):
-            errors[name] = channel_errors(layers[name], actual[name], expected)
+def _trials(
+    file: Exposed, actual: Values, encoded: Array, names: Sequence[str]
+) -> Iterator[tuple[Values, Values, bool]]:
+    """What some of the layers are given and what they give, and whether they were forced."""
+    for group in groups(names, actual):
+        yield actual, {name: actual[name] for name in group}, False
     active = [
         layer.name
         for layer, skipped in steps(file.layers, file.held)
-        if not layer.lossy and any(part.activation for part in [*skipped, layer])
+        if layer.name in names
+        and not layer.lossy
+        and any(part.activation for part in [*skipped, layer])
     ]
     for group in groups(active, actual):
         given, found = file.probe(encoded, actual, group)
-        for name, expected in zip(
-            found, reference(x, given, list(found)) if found else (), strict=True
-        ):
-            probed = channel_errors(layers[name], found[name], expected, not layers[name].weighted)
-            errors[name] = np.maximum(errors[name], probed)
+        if found:
+            yield given, found, True
+
+
+def _measure(
+    file: Exposed, actual: Values, encoded: Array, x: Floats, reference: LayerReference
+) -> Errors:
+    layers = {layer.name: layer for layer in file.layers}
+    errors: Errors = {}
+    for given, found, forced in _trials(file, actual, encoded, file.held):
+        for name, expected in zip(found, reference(x, given, list(found)), strict=True):
+            alone = forced and not layers[name].weighted
+            error = channel_errors(layers[name], found[name], expected, alone)
+            errors[name] = np.maximum(errors.get(name, 0), error)
     return errors
 
 
-def judge_layers(
-    file: Exposed, errors: Errors, allowances: Mapping[str, float] | None, weight_error: float = 0
+def _rounding_limits(
+    file: Exposed,
+    actual: Values,
+    encoded: Array,
+    x: Floats,
+    names: Sequence[str],
+    exact: LayerReference,
+    rounded: LayerReference,
+) -> Errors:
+    """The error that rounding can give each channel of these layers, in the same trials."""
+    layers = {layer.name: layer for layer in file.layers}
+    limits: Errors = {}
+    for given, found, forced in _trials(file, actual, encoded, names):
+        pairs = zip(rounded(x, given, list(found)), exact(x, given, list(found)), strict=True)
+        for name, (one, other) in zip(found, pairs, strict=True):
+            moved = channel_errors(Layer(name), one, other, forced and not layers[name].weighted)
+            moved = np.nan_to_num(moved, posinf=0)
+            # A channel with few values may have moved little by chance.
+            moved = np.maximum(moved, np.sqrt(np.mean(moved**2)) * (one[:, 0].size < _FEW))
+            limits[name] = np.maximum(limits.get(name, 0), MARGIN * moved)
+    return limits
+
+
+def _results(
+    file: Exposed,
+    errors: Errors,
+    allowances: Mapping[str, float] | None,
+    weight_error: float,
+    rounding: Errors,
 ) -> tuple[LayerResult, ...]:
-    """Lossy layers are held to `allowances` or, with None, set their own."""
     results = []
     for layer, skipped in steps(file.layers, file.held):
-        error = float(errors[layer.name].max())
-        exact = layer.activation and not skipped
-        limit = ACTIVATION_LIMIT if exact else LIMIT + weight_error
+        found = errors[layer.name]
+        limit = ACTIVATION_LIMIT if layer.activation and not skipped else LIMIT + weight_error
         if layer.lossy and allowances is None:
-            limit += 1.5 * error + 2e-3 if error < np.inf else 0
+            limit += 1.5 * found.max() + 2e-3 if found.max() < np.inf else 0
         elif layer.lossy and allowances:
             limit = allowances.get(layer.name, limit)
-        includes = tuple(earlier.name for earlier in skipped)
+        found, limits = np.broadcast_arrays(found, np.maximum(limit, rounding.get(layer.name, 0)))
+        worst, includes = int((found / limits).argmax()), tuple(part.name for part in skipped)
         results.append(
-            LayerResult(layer.name, error, limit, int(errors[layer.name].argmax()), includes)
+            LayerResult(layer.name, float(found[worst]), float(limits[worst]), worst, includes)
         )
     return tuple(results)
 

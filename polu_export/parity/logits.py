@@ -15,6 +15,7 @@ from polu_export.util.arrays import Array, Floats, Runner
 
 # On inputs in 0 to 1. The first is about the rounding error of the least exact layer that we write.
 MEDIAN_JITTER, LARGEST_JITTER = 2e-6, 1e-4
+BYTE_JITTER = 1 / 255  # for a source in 8 bits, where it draws every rounding anew
 MARGIN = 4.0
 _JITTERED_VALUES = 2**20  # One large input averages as much noise as many small ones.
 _NOT_FINITE = "the network itself gives non-finite logits (NaN or infinity)"
@@ -34,7 +35,7 @@ def _largest(values: Array) -> Array:
     return largest
 
 
-def measure_limits(reference: Runner, inputs: Floats, expected: Floats) -> Limits:
+def measure_limits(reference: Runner, inputs: Floats, expected: Floats, quantized: bool) -> Limits:
     if not np.isfinite(expected).all():
         raise PoluError(_NOT_FINITE)
     count = max(1, _JITTERED_VALUES // inputs[0].size)
@@ -46,10 +47,19 @@ def measure_limits(reference: Runner, inputs: Floats, expected: Floats) -> Limit
         # A network may ignore its input altogether, and its last layer still rounds.
         return float(MARGIN * moved + jitter / 4 * summary(_largest(expected)))
 
-    limits = Limits(limit(MEDIAN_JITTER, np.median), limit(LARGEST_JITTER, np.max))
+    jitters = (BYTE_JITTER, BYTE_JITTER) if quantized else (MEDIAN_JITTER, LARGEST_JITTER)
+    limits = Limits(limit(jitters[0], np.median), limit(jitters[1], np.max))
     if not np.isfinite([limits.median, limits.largest]).all():
         raise PoluError(_NOT_FINITE)
     return limits
+
+
+def within_rounding(limits: Limits, moved: Floats) -> Limits:
+    """`moved` is what rounding inside the network moves its outputs by."""
+    sizes = MARGIN * _largest(np.nan_to_num(moved, nan=0, posinf=0, neginf=0))
+    return Limits(
+        max(limits.median, float(np.median(sizes))), max(limits.largest, float(sizes.max()))
+    )
 
 
 def compare_logits(

@@ -18,7 +18,7 @@ def match_layers(
     """Our name for each of their layers that has one.
 
     Two layers match if they have one shape and as many weighted layers before them. Among several,
-    the closest values win. With `only_close`, the values must also be much the same.
+    the closest values win. With `only_close`, layers without weights must also be much the same.
     """
     values = ours.read(x), theirs.read(x)
     places = _places(ours, values[0]), _places(theirs, values[1])
@@ -31,7 +31,7 @@ def match_layers(
     matches = {OUTPUT: OUTPUT}
     for distance, one, other in pairs:
         free = other not in matches and one not in matches.values()
-        if free and (distance < _CLOSE or not only_close):
+        if free and (distance < _CLOSE or not only_close or places[0][one][1]):
             matches[other] = one
     return matches
 

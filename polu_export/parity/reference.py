@@ -22,7 +22,11 @@ class Reference:
     name: str
     run: Engine
     layers: LayerReference | None
+    graph: Callable[[], onnx.ModelProto] | None = None  # the same network, to see how it rounds
     batch: int | None = None  # set if `layers` takes only this many inputs
+    quantized: bool = False  # whether it rounds its own values to bytes
+    # Its name for each layer of a package that it has, if the package has names of its own.
+    names: Mapping[str, str] | None = None
 
 
 def graph_reference(
@@ -46,3 +50,11 @@ def graph_reference(
         return [found[name] for name in outputs]
 
     return layers
+
+
+def renamed(layers: LayerReference, names: Mapping[str, str] | None) -> LayerReference:
+    if names is None:
+        return layers
+    return lambda x, given, wanted: layers(
+        x, {names[n]: given[n] for n in given if n in names}, [names[n] for n in wanted]
+    )

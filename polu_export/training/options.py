@@ -9,7 +9,7 @@ from polu_export.training.recipes import RECIPES
 from polu_export.util.options import flag, switch
 
 EXPERIMENTS = ("table", "activations", "sharing", "variant", "gradient", "sweep")
-UNUSED_HINTS = ("classes", "multi_label")  # The data names the classes.
+UNUSED_HINTS = ("classes", "multi_label", "regression")  # The data names the classes.
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from polu_export.util.options import given, spelled, take
 
 _POLU_OPTIONS = ("variant", "exponents", "exponent", "max_slope", "scale")
 _FULL_RATE_IMAGES = 1000
-_NIN_HINTS = ("resize", "interpolation", "stretch", "variant")
+_NIN_HINTS = ("resize", "interpolation", "stretch", "antialias", "variant")
 
 
 def plan(data: DataSource, **options: Any) -> Settings:
@@ -70,6 +70,8 @@ def _start(
     source = open_start(init, hints)
     own = describe_source(source)
     own.for_pictures()
+    if len(own.shape) != 3:
+        raise PoluError("to be trained, a network must take [channels, height, width]")
     if own.values != "logits" and own.task != "classes":
         raise PoluError("the network ends in a sigmoid: train it without that last layer")
     classes = dataset.classes
@@ -131,4 +133,5 @@ def _resized(
         resize=None if transform.resize == transform.crop else min(transform.resize),
         stretch=transform.stretch,
         interpolation=transform.interpolation,
+        antialias=transform.antialias,
     )

@@ -10,6 +10,8 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from polu_export import PoluError
 from polu_export.data.images import read_image
+from polu_export.data.sampling import FILTERS
+from polu_export.data.transform import Transform
 from polu_export.data.tree import list_pictures
 
 
@@ -110,3 +112,14 @@ def test_only_heic_needs_its_extra(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.stdout == b"(64, 64)\n"
     assert b"install polu-export[heic]" in done.stderr
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_without_antialiasing_pictures_are_resized_as_by_opencv(name):
+    cv2, random = pytest.importorskip("cv2"), np.random.default_rng(0)
+    for _ in range(30):
+        before, after = random.integers(1, 90, (2, 2)).tolist()
+        pixels = random.integers(0, 256, (*before, 3), np.uint8)
+        theirs = cv2.resize(pixels, after[::-1], interpolation=getattr(cv2, FILTERS[name][1]))
+        ours = Transform.of(tuple(after), None, True, name, antialias=False).read(pixels)
+        np.testing.assert_allclose(ours.transpose(1, 2, 0).astype(int), theirs, atol=1)

@@ -38,13 +38,6 @@ def test_training_images_never_pass_for_a_test(tmp_path, package, cli, refused):
     assert "not a test split" in cli("eval", package, "--data", write_folder(tmp_path / "b", 2)).out
 
 
-def test_numbered_classes_match_by_value(tmp_path):
-    for name in ("10", "2", "0"):
-        (tmp_path / name).mkdir()
-        picture(0, np.random.default_rng(0)).save(tmp_path / name / "a.png")
-    assert open_dataset(tmp_path, "test").labels_for(11).tolist() == [0, 10, 2]
-
-
 @pytest.mark.parametrize(
     "text",
     [

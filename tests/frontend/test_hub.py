@@ -82,3 +82,55 @@ def test_the_rounding_of_the_crop_is_learned(crop, side, round_down):
         Source(None), lambda image: theirs.read(image) / 255, [side], Hints()
     )
     assert found.transform == theirs
+
+
+def saved_resnet(folder, processor, **settings):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], **settings)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def test_a_processor_that_gives_bgr(tmp_path):
+    steps = {"image_processor_type": "MobileViTImageProcessor", "size": 36, "crop_size": 32}
+    source = saved_resnet(tmp_path / "own", steps, num_labels=5)
+    assert polu_export.export(source, out_dir=tmp_path / "p").contract.bgr
+    assert_same_answers(str(source), tmp_path / "p")
+
+
+def test_a_grey_regression(tmp_path):
+    steps = {"image_processor_type": "ViTImageProcessor", "size": 32}
+    steps |= {"image_mean": [0.5], "image_std": [0.5]}
+    settings = {"num_channels": 1, "problem_type": "regression", "id2label": {0: "age"}}
+    source = saved_resnet(tmp_path / "own", steps, **settings)
+    contract = polu_export.export(source, out_dir=tmp_path / "p").contract
+    assert (contract.shape, contract.task) == ((1, 32, 32), "features")
+
+
+def test_a_padded_crop_does_not_spoil_the_mean():
+    def process(image):
+        return np.pad(np.asarray(image.resize((8, 8))).T / 255 - 0.4, [(0, 0), (1, 1), (1, 1)])
+
+    found = learn_preprocessing(Source(None), process, [8], Hints(resize=10))
+    assert found.mean == pytest.approx([0.4] * 3)
+
+
+@pytest.mark.parametrize("through_transformers", [False, True])
+def test_timms_own_names_for_its_classes(through_transformers, tmp_path):
+    timm = pytest.importorskip("timm")
+    model, folder = timm.create_model("test_resnet", num_classes=2), tmp_path / "own"
+    described = model.pretrained_cfg | {"input_size": [3, 32, 32], "num_classes": 2}
+    config = {"architecture": "test_resnet", "num_classes": 2, "pretrained_cfg": described}
+    config |= {"label_names": {1: "n2", 0: "n1"}, "label_descriptions": {"n1": "cat", "n2": "dog"}}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    if through_transformers:
+        kind = {"id2label": {0: "cat", 1: "dog"}, "problem_type": "multi_label_classification"}
+        tuned = transformers.AutoModelForImageClassification.from_pretrained(folder, **kind)
+        tuned.save_pretrained(folder := tmp_path / "tuned")
+    contract = polu_export.export(folder, out_dir=tmp_path / "p").contract
+    assert (contract.classes, contract.task == "multi-label") == (
+        ("cat", "dog"),
+        through_transformers,
+    )

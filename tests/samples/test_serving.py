@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from google.protobuf import text_format
+from torch import nn
 
 import polu_export
 from polu_export import Predictor
@@ -141,6 +142,8 @@ def test_the_triton_repository(checkpoint, tmp_path, options, dims):
     config = text_format.Parse((model / "config.pbtxt").read_text(), schema.ModelConfig())
     (given,), (gives,) = config.input, config.output
     assert (config.name, list(given.dims), list(gives.dims)) == (model.name, dims, [3])
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"})
     assert config.HasField("dynamic_batching") and config.max_batch_size > 1
     assert tuple((model / gives.label_filename).read_text().split()) == CLASSES
     dtype = {schema.TYPE_FP32: np.float32, schema.TYPE_UINT8: np.uint8}[given.data_type]
@@ -150,6 +153,21 @@ def test_the_triton_repository(checkpoint, tmp_path, options, dims):
     )
     assert outputs[gives.name].shape == (config.max_batch_size, 3)
     assert polu_export.check(tmp_path / "p").passed
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "dims"),
+    [
+        ([], {"dynamic_size": True}, "[1, -1, -1]"),
+        ([nn.AdaptiveAvgPool2d(1)], {"classes": ["well", "ill"]}, "[1]"),
+    ],
+)
+def test_triton_is_told_the_files_own_sizes_and_no_label_for_one_logit(
+    layers, options, dims, tmp_path
+):
+    network, example = nn.Sequential(nn.Conv2d(3, 1, 3), *layers), np.zeros((1, 3, 8, 8))
+    polu_export.export(network, example, tmp_path / "p", triton=True, **options)
+    assert f"dims: {dims}\n}}" in (tmp_path / "p/triton/fast/config.pbtxt").read_text()
 
 
 def test_the_github_workflow():

@@ -153,13 +153,15 @@ def test_a_run_opens_branches_further_the_more_it_can_make_up_for():
     assert (few, many, bearable_drift(0.04, 10_000)) == (0.1, 0.75, 0.8)
 
 
-def test_a_kept_head_that_is_wrong_on_the_new_pictures_keeps_its_size(data, tmp_path):
+def test_a_last_layer_is_kept_only_if_it_fits(data, tmp_path):
     first = polu_export.train(data, tmp_path / "first", width=0.1, **SMALL)
     for old, new in (("red", "green"), ("green", "blue"), ("blue", "red")):
         shutil.copytree(data / "train" / old, tmp_path / "shifted" / new)
-    tuned = polu_export.train(tmp_path / "shifted", tmp_path / "run", init=first, epochs=1, **SMALL)
-    before, after = (polu_export.load(path).classifier.weight.norm() for path in (first, tuned))
-    assert after > 0.7 * before
+    before = polu_export.load(first).classifier.weight
+    for folder, kept in ((data / "train", True), (tmp_path / "shifted", False)):
+        tuned = polu_export.train(folder, tmp_path / str(kept), init=first, epochs=1, **SMALL)
+        likeness = torch.cosine_similarity(polu_export.load(tuned).classifier.weight, before)
+        assert (likeness.min() > 0.999, evaluate(tuned, folder).top1 > 90) == (kept, True)
 
 
 @pytest.mark.parametrize(
@@ -175,3 +177,31 @@ def test_fine_tuning_keeps_an_early_epoch_only_if_it_leads_beyond_chance(
     polu_export.train(data, tmp_path, init=checkpoint, recipe=recipe, epochs=2, **SMALL)
     kept, last = (polu_export.load(tmp_path / name) for name in ("model.pt", "last.pt"))
     assert torch.equal(kept.classifier.weight, last.classifier.weight) == last_is_kept
+
+
+def test_a_trained_network_with_a_view_exports_to_torchscript(data, tmp_path):
+    (code := tmp_path / "own.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(768, 3)\n"
+        "    def forward(self, x): return super().forward(x.reshape(x.size(0), -1))\n"
+    )
+    best = polu_export.train(data, tmp_path / "run", model=f"{code}:Net", epochs=1, **SMALL)
+    assert polu_export.export(best, out_dir=tmp_path / "p", torchscript=True).parity.passed
+
+
+def test_a_run_resumes_without_its_source_or_with_its_code_elsewhere(data, tmp_path):
+    def interrupt(epoch):
+        raise KeyboardInterrupt
+
+    (code := tmp_path / "own.py").write_text(FACTORY)
+    torch.save(runpy.run_path(str(code))["net"]().state_dict(), weights := tmp_path / "own.pt")
+    options = {"init": weights, "model": f"{code}:net", "size": 16, "epochs": 2, **UNIT, **SMALL}
+    polu_export.train(data, tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        polu_export.train(data, tmp_path / "broken", report=interrupt, **options)
+    weights.unlink()
+    moved = f"{code.rename(tmp_path / 'moved.py')}:net"
+    polu_export.train(None, tmp_path / "broken", resume=True, model=moved, device="cpu")
+    whole, broken = (torch.load(tmp_path / name / "last.pt") for name in ("whole", "broken"))
+    torch.testing.assert_close(broken["state_dict"], whole["state_dict"], rtol=0, atol=0)

@@ -36,8 +36,12 @@ def describe(
             place = (placed.offset, shape, strides, dtype, result.scale, result.zero)
             traced[name] = Traced(index, mode, ranks[name], *place)
             coded |= {name: result} if dtype == "uint8" else {}
-            if node.power and not lossy and (source := _fed_from(node).name) in traced:
-                probed[name] = str(source)
+            if (
+                node.power
+                and not lossy
+                and (fed := [x for x in _fed_from(node) if x.name in traced])
+            ):
+                probed[name] = str(fed[0].name)
 
     def as_held(layer: Layer) -> Layer:
         if node := coded.get(layer.name):
@@ -65,10 +69,10 @@ def _visible(step: Step, lossy: bool) -> list[tuple[Node, Mode]]:
     return found
 
 
-def _fed_from(polu: Node) -> Node:
-    """Its input or, since a constant comes through a max pool unchanged, that pool's."""
+def _fed_from(polu: Node) -> list[Node]:
+    """Its input, and then a max pool's, since a constant comes through one unchanged."""
     x = polu.inputs[0]
-    return x.inputs[0] if isinstance(x.core, Depthwise) and x.core.combine == "max" else x
+    return [x, x.inputs[0]] if isinstance(x.core, Depthwise) and x.core.combine == "max" else [x]
 
 
 def _stage(step: Step) -> Stage:

@@ -80,6 +80,11 @@ class Session:
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
+    @property
+    def output_dims(self) -> list[int]:
+        """Of the first output, after its batch axis: -1 where a size is free."""
+        return [n if isinstance(n, int) else -1 for n in self._session.get_outputs()[0].shape[1:]]
+
     def _require_placement(self, provider: str) -> None:
         if self._session.get_providers()[0] != provider:
             raise PoluError(f"{provider} is installed but did not start")
