@@ -12,6 +12,7 @@ import torch
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, seed_fault, wrong_int8_table
 from benchmarks.networks import random_nin
+from benchmarks.random_networks import random_network
 from polu_cli.process import quiet
 from polu_export import MismatchError
 from polu_export.api.against import reference_from
@@ -115,6 +116,24 @@ def alarms(exports: int, first: int, native: bool) -> None:
             )
     print(f"{false_alarms} false alarms in {exports} exports. Highest shares of a limit:")
     print(", ".join(f"{name} error {share:.2f}" for name, share in closest.items()))
+
+
+@main.command()
+@click.option("--exports", default=320, show_default=True)
+@click.option("--first", default=0, help="The first seed, to share the work between processes.")
+def networks(exports: int, first: int) -> None:
+    """Export small networks of random layers, with the fp16 and the native file."""
+    refused = 0
+    for seed in range(first, first + exports):
+        with tempfile.TemporaryDirectory() as scratch, quiet():
+            try:
+                polu_export.export(
+                    *random_network(seed), Path(scratch, "p"), fp16=True, native=True
+                )
+            except polu_export.PoluError as error:
+                refused += 1
+                print(f"seed {seed}: {error}", flush=True)
+    print(f"{refused} of {exports} exports were refused.")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from polu_export.package.read import Package, is_in_package, open_package
 from polu_export.package.results import FileResult, Report
 from polu_export.parity.gate import Gate, describe_differences, make_real
 from polu_export.parity.golden import load_record, make_golden
-from polu_export.parity.reference import Reference, graph_reference
+from polu_export.parity.reference import Reference, SourceGraph, graph_reference
 from polu_export.runtime.backends import Backend
 from polu_export.runtime.backends.onnx import Level, Session, find_provider
 from polu_export.runtime.engine import AnyBatch, Engine
@@ -139,5 +139,8 @@ def _own_reference(package: Package) -> Reference:
         level: Level = "all" if is_quantized(model.graph.node) else "none"
         return AnyBatch(Session(model.SerializeToString(), threads, level=level), None)
 
-    graph, quantized = (lambda: model) if model.graph.node else None, is_quantized(model.graph.node)
+    graph, quantized = (
+        SourceGraph(lambda: model) if model.graph.node else None,
+        is_quantized(model.graph.node),
+    )
     return Reference("golden data", Engine(load), graph_reference(model), graph, None, quantized)

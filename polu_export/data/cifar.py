@@ -62,7 +62,7 @@ def find_batches(folder: Path) -> Path | None:
         and any(
             re.fullmatch("|".join(_BATCHES.values()), path.name)
             and path.is_file()
-            and path.stat().st_size > _IMAGE  # A note named `test` is no batch.
+            and (path.name not in _BATCHES or path.stat().st_size > _IMAGE)  # No note named `test`.
             for path in candidate.iterdir()
         )
     ]

@@ -70,7 +70,7 @@ def could_be_labels(columns: Columns) -> list[str]:
 
 def one_hot(columns: Columns) -> list[str] | None:
     """Each row's label, if there are two or more columns of 0 and 1 and never a row of only 0."""
-    marks = {h: [cell.lower() in _YES for cell in c] for h, c in columns.items() if _is_boolean(c)}
+    marks = {h: [cell.lower() in _YES for cell in c] for h, c in columns.items() if is_boolean(c)}
     rows = [
         [h for h, on in zip(marks, row, strict=True) if on]
         for row in zip(*marks.values(), strict=True)
@@ -102,7 +102,7 @@ def find_splits(columns: Columns, choice: str | None) -> tuple[str, Sequence[str
     if header is None:
         return None
     cells = columns[header]
-    if (marked := split_of(header)) and _is_boolean(cells):  # Such as `is_valid`.
+    if (marked := split_of(header)) and is_boolean(cells):  # Such as `is_valid`.
         other = "test" if marked == "train" else "train"
         return header, [marked if cell.lower() in _YES else other for cell in cells]
     if not any(map(split_of, set(cells))):
@@ -116,9 +116,9 @@ def find_splits(columns: Columns, choice: str | None) -> tuple[str, Sequence[str
 def _holds_splits(header: str, cells: Sequence[str]) -> bool:
     values = set(cells) - {""}
     names = {value for value in values if is_plain_split(value)}
-    by_name = plain(header) in _SPLITS or (split_of(header) and _is_boolean(cells))
+    by_name = plain(header) in _SPLITS or (split_of(header) and is_boolean(cells))
     return bool(values and (by_name or names == values or len(set(map(split_of, names))) > 1))
 
 
-def _is_boolean(cells: Sequence[str]) -> bool:
+def is_boolean(cells: Sequence[str]) -> bool:
     return {cell.lower() for cell in set(cells)} <= _YES | _NO

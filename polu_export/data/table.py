@@ -124,5 +124,6 @@ def _picture_column(found: Columns, table: str, lookup: Lookup, choice: str | No
         if any(lookup.matches(cell, table) for cell in cells[:_HEAD])
     ]
     files = [header for header in fit if any(map(is_picture, found[header][:_HEAD]))]
+    labels += [h for h in fit if columns.is_boolean(found[h]) and len(found[h]) > 2]
     fit = files or [h for h in fit if h not in labels and not columns.is_row_number(h)]
     return columns.only([h for h in fit if columns.speaks_of_pictures(h)] or fit, "--image-column")

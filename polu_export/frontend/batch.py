@@ -33,7 +33,9 @@ def free_batch(model: ir.Model) -> None:
     varying = {graph.inputs[0]: size}  # each value that depends on the input, and its axis 0
     for node in list(graph):
         if any(value in varying for value in node.inputs):
-            varying |= {value: (_dims(value) or [1])[0] for value in node.outputs}
+            # Its scale and zero point are one for the whole batch.
+            own = node.outputs[:1] if node.op_type == "DynamicQuantizeLinear" else node.outputs
+            varying |= {value: (_dims(value) or [1])[0] for value in own}
             if all(
                 _dims(value) is not None for value in [*filter(None, node.inputs), *node.outputs]
             ):

@@ -70,17 +70,22 @@ def _from_timm(folder: Path, hints: Hints) -> Source:
     source = _with_timms_preprocessing(Source(network), network, hints)
     if not network.num_classes:
         return replace(source, task="features")
-    names, classes = network.pretrained_cfg.get("label_names"), None
-    described = network.pretrained_cfg.get("label_descriptions")
-    if names:
-        classes = classes_from(names, "its label_names")
-        if described and isinstance(described, dict) and set(classes.names) <= described.keys():
-            classes = Classes(tuple(described[name] for name in classes.names), classes.names)
-    elif subset := timm.data.infer_imagenet_subset(network):
+    classes = _timms_classes(network.pretrained_cfg)
+    if not classes and (subset := timm.data.infer_imagenet_subset(network)):
         info = timm.data.ImageNetInfo(subset)
         ids = tuple(info.label_names())
         classes = Classes(tuple(map(info.label_name_to_description, ids)), ids)
     return replace(source, classes=classes)
+
+
+def _timms_classes(config: dict[str, Any]) -> Classes | None:
+    if not config.get("label_names"):
+        return None
+    classes = classes_from(config["label_names"], "its label_names")
+    described = config.get("label_descriptions")
+    if isinstance(described, dict) and set(classes.names) <= described.keys():
+        return Classes(tuple(described[name] for name in classes.names), classes.names)
+    return classes
 
 
 def _with_timms_preprocessing(source: Source, network: Any, hints: Hints) -> Source:
@@ -133,5 +138,8 @@ def _from_transformers(folder: Path, hints: Hints) -> Source:
     if config.problem_type == "regression":
         return replace(source, task="features")
     names = tuple(config.id2label[i] for i in range(config.num_labels))
+    classes = _timms_classes(config.to_dict()) if wraps_timm else None
     several = config.problem_type == "multi_label_classification"
-    return replace(source, classes=Classes(names), task="multi-label" if several else None)
+    return replace(
+        source, classes=classes or Classes(names), task="multi-label" if several else None
+    )

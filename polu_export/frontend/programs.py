@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
 from onnxscript import opset18
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
@@ -14,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.frontend.canonical import OPSET, Canonical, canonicalize
 from polu_export.frontend.source import Source
-from polu_export.parity.reference import LayerReference
+from polu_export.parity.reference import LayerReference, SourceGraph
 from polu_export.util.arrays import OUTPUT, Floats
 from polu_ops.module import polu_layers
 
@@ -44,7 +46,7 @@ def fixed_batch(program: ExportedProgram) -> int | None:
 
 def program_graph(
     network: nn.Module, source: Source, dynamic_size: bool
-) -> tuple[Canonical, LayerReference, int | None]:
+) -> tuple[Canonical, LayerReference, SourceGraph, int | None]:
     sizes = [2, 3] if dynamic_size else []
     with _without_caps(network):
         program = export_program(network, example_for(source), [0] * (not source.batch) + sizes)
@@ -63,8 +65,11 @@ def program_graph(
         raise (error.__cause__ or error) from None
     assert exported and exported.exported_program
     module: Any = exported.exported_program.module(check_guards=False)
+    plain = exported.model.clone()
     canonical = canonicalize(exported.model, {node.name for node in module.graph.nodes})
-    return canonical, _layer_reference(module, canonical.former_names), fixed_batch(program)
+    names = canonical.former_names | {OUTPUT: str(plain.graph.outputs[0].name)}
+    graph = SourceGraph(lambda: ir.to_proto(common.InlinePass()(plain).model), names)
+    return canonical, _layer_reference(module, canonical.former_names), graph, fixed_batch(program)
 
 
 @contextmanager

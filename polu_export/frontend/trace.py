@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from polu_export.frontend.source import Source
 from polu_export.graph.quantized import is_quantized, is_standard
 from polu_export.graph.tools import item_shape
 from polu_export.package.contract import Contract
-from polu_export.parity.reference import LayerReference, Reference, graph_reference
+from polu_export.parity.reference import LayerReference, Reference, SourceGraph, graph_reference
 from polu_export.util.arrays import OUTPUT
 
 
@@ -38,12 +38,11 @@ def trace(source: Source, dynamic_size: bool = False) -> Traced:
         raise PoluError(f"--dynamic-size is for pictures, not for {list(source.shape)}")
     run, traced = source_engine(source), cache(lambda: _graph_of(source, dynamic_size))
     contract = contract_of(source, run, lambda: traced()[0].model.graph)
-    canonical, layers, batch = traced()
+    canonical, layers, graph, batch = traced()
     if dynamic_size and item_shape(canonical.model.graph.inputs[0]):
         raise PoluError("the network takes only one size of picture: drop --dynamic-size")
     name = "torch" if isinstance(source.network, nn.Module) else "the source ONNX file"
     contract = msgspec.structs.replace(contract, dynamic_size=dynamic_size)
-    graph = partial(ir.to_proto, canonical.model)
     reference = Reference(name, run, layers, graph, batch, is_quantized(canonical.model.graph))
     return Traced(canonical, contract, reference)
 
@@ -56,7 +55,9 @@ def describe_source(source: Source) -> Contract:
 
 @torch.no_grad()
 @explained("cannot export the network")
-def _graph_of(source: Source, dynamic_size: bool) -> tuple[Canonical, LayerReference, int | None]:
+def _graph_of(
+    source: Source, dynamic_size: bool
+) -> tuple[Canonical, LayerReference, SourceGraph, int | None]:
     """The graph, its layers' reference, and the only batch size that the reference takes."""
     network = source.network
     assert source.shape
@@ -78,7 +79,12 @@ def _graph_of(source: Source, dynamic_size: bool) -> tuple[Canonical, LayerRefer
         onnx_ends.observe_shapes(plain, [np.full(shape, 0.5, np.float32) for shape in shapes])
     canonical = canonicalize(ir.from_proto(plain))
     names = canonical.former_names | {OUTPUT: network.graph.output[0].name}
-    return canonical, graph_reference(network, names), source.batch
+    return (
+        canonical,
+        graph_reference(network, names),
+        SourceGraph(lambda: network, names),
+        source.batch,
+    )
 
 
 def _export_script(network: nn.Module, example: torch.Tensor) -> onnx.ModelProto:

@@ -115,7 +115,8 @@ class Gate:
         result = compare_logits(label, actual, expected, like.limits, self.contract)
         if not (result.problem and self.reference.graph) or self.reference.quantized:
             return result
-        limits = within_rounding(like.limits, outputs_moved(self.reference.graph(), like.inputs))
+        moved = outputs_moved(self.reference.graph.load(), like.inputs, self.reference.batch)
+        limits = within_rounding(like.limits, moved)
         return msgspec.structs.replace(result, limits=limits)
 
     def _on_real_images(

@@ -44,9 +44,9 @@ def judge_layers(
     errors = _measure(file, actual, encoded, x, renamed(reference.layers, reference.names))
     results = _results(file, errors, allowances, weight_error, {})
     if (over := [r.name for r in results if not r.passed]) and reference.graph:
-        graph = reference.graph()
+        graph, own = reference.graph.load(), reference.graph.names
         forms = graph, shaken(graph, HALF_STEP * bool(weight_error))
-        exact, rounded = (renamed(graph_reference(form), reference.names) for form in forms)
+        exact, rounded = (renamed(graph_reference(form, own), reference.names) for form in forms)
         limits = _rounding_limits(file, actual, encoded, x, over, exact, rounded)
         results = _results(file, errors, allowances, weight_error, limits)
     return results, {name: value.shape for name, value in actual.items()}

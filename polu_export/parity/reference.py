@@ -16,13 +16,21 @@ LayerReference = Callable[[Floats, Mapping[str, Floats], Sequence[str]], list[Fl
 
 
 @dataclass(frozen=True)
+class SourceGraph:
+    """The reference's own operators, before any was folded into another, to see how they round."""
+
+    load: Callable[[], onnx.ModelProto]
+    names: Mapping[str, str] | None = None  # its own for our layers
+
+
+@dataclass(frozen=True)
 class Reference:
     """It takes floats with channels first, whatever the files take."""
 
     name: str
     run: Engine
     layers: LayerReference | None
-    graph: Callable[[], onnx.ModelProto] | None = None  # the same network, to see how it rounds
+    graph: SourceGraph | None = None
     batch: int | None = None  # set if `layers` takes only this many inputs
     quantized: bool = False  # whether it rounds its own values to bytes
     # Its name for each layer of a package that it has, if the package has names of its own.

@@ -11,18 +11,21 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from polu_export.graph.protos import cut
 from polu_export.runtime.backends.onnx import Session
-from polu_export.util.arrays import Floats
+from polu_export.runtime.engine import AnyBatch
+from polu_export.util.arrays import INPUT, OUTPUT, Floats
 
 STEP = 2.0**-22  # four roundings of float32, since an operator makes several
+_ADDITION = 2.0**-24  # Those of a sum add up as the root of its length.
 HALF_STEP = 2.0**-11  # one rounding of float16
 _WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
-_SUMS = {
-    "Add", "AveragePool", "BatchNormalization", "GlobalAveragePool", "GroupNormalization",
-    "InstanceNormalization", "LayerNormalization", "LogSoftmax", "ReduceMean", "ReduceSum",
-    "Softmax", "Sub", "Sum",
+_REDUCING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
+_CANCELLING = {
+    "Add", "BatchNormalization", "GroupNormalization", "InstanceNormalization",
+    "LayerNormalization", "LogSoftmax", "Softmax", "Sub", "Sum",
 }  # fmt: skip
 # Runtimes compute these from a value near 1, so their error does not shrink with their result.
 _FROM_ONE = {"Celu", "Elu", "Erf", "HardSigmoid", "Selu", "Sigmoid", "Softplus", "Tanh"}
@@ -31,49 +34,81 @@ _FROM_ONE_TIMES_X = {"Gelu", "HardSwish", "Mish"}
 
 def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
     """A copy with the same names. `weight_step` is how coarsely its weights may be rounded."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    graph, numbers = result.graph, count()
+    result = onnx.shape_inference.infer_shapes(model)
+    graph, shaker = result.graph, _Shaker(result.graph)
     floats = {
         value.name
         for value in (*graph.input, *graph.value_info, *graph.output)
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
     } - {tensor.name for tensor in graph.initializer}
     del graph.node[:]
-
-    def add(op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        output = output or f"@shaken{next(numbers)}"
-        graph.node.append(helper.make_node(op_type, inputs, [output], **attributes))
-        return output
-
-    def noise(like: str, step: float) -> str:
-        return add("RandomUniformLike", like, low=-step, high=step, seed=float(next(numbers)))
-
     for original in model.graph.node:
-        node = onnx.NodeProto()
+        node, kind = onnx.NodeProto(), "" if original.domain else original.op_type
         node.CopyFrom(original)
-        if node.op_type in _WEIGHTED | _SUMS:
-            step = STEP + weight_step * (node.op_type in _WEIGHTED)
-            for i, name in enumerate(node.input):
-                if name in floats:
-                    node.input[i] = add("Add", name, add("Mul", name, noise(name, step)))
-        if node.op_type in _FROM_ONE | _FROM_ONE_TIMES_X:
-            name, node.output[0] = node.output[0], f"@shaken{next(numbers)}"
+        if kind in _WEIGHTED | _REDUCING | _CANCELLING:
+            step = STEP + weight_step * (kind in _WEIGHTED)
+            node.input[:] = [shaker.moved(n, step) if n in floats else n for n in node.input]
+        if (
+            kind in _WEIGHTED | _REDUCING | _FROM_ONE | _FROM_ONE_TIMES_X
+            and node.output[0] in floats
+        ):
+            name, node.output[0] = node.output[0], shaker.name()
             graph.node.append(node)
-            error = noise(node.input[0], STEP)
-            if node.op_type in _FROM_ONE_TIMES_X:
-                error = add("Mul", error, node.input[0])
-            add("Add", node.output[0], error, output=name)
+            shaker.add("Add", node.output[0], shaker.error_of(node), output=name)
         else:
             graph.node.append(node)
     return result
 
 
-def outputs_moved(model: onnx.ModelProto, inputs: Floats) -> Floats:
-    """By how much rounding moves each output."""
-    found = []
-    for graph in (model, shaken(model)):
-        session = Session(graph.SerializeToString(), level="none", once=True)
-        found.append(np.concatenate([session(x[None]) for x in inputs]))
+class _Shaker:
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._graph, self._numbers = graph, count()
+
+    def name(self) -> str:
+        return f"@shaken{next(self._numbers)}"
+
+    def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or self.name()
+        self._graph.node.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def moved(self, value: str, step: float) -> str:
+        return self.add("Add", value, self.add("Mul", value, self._noise(value, step)))
+
+    def error_of(self, node: onnx.NodeProto) -> str:
+        x, y = node.input[0], node.output[0]
+        if node.op_type in _FROM_ONE:
+            return self._noise(y, STEP)
+        if node.op_type in _FROM_ONE_TIMES_X:
+            return self.add("Mul", x, self._noise(y, STEP))
+        if node.op_type in _REDUCING:
+            terms = self.add("Div", self._count("Size", x), self._count("Size", y))
+        elif node.op_type == "Conv":
+            terms = self.add("Div", self._count("Size", node.input[1]), self._side(y, 1))
+        else:
+            terms = self._side(x, -1)
+        return self.add(
+            "Mul", self.add("Mul", y, self._noise(y, _ADDITION)), self.add("Sqrt", terms)
+        )
+
+    def _side(self, value: str, axis: int) -> str:
+        place = self.add("Constant", value=numpy_helper.from_array(np.array(axis)))
+        return self.add("Gather", self._count("Shape", value), place)
+
+    def _count(self, op_type: str, value: str) -> str:
+        return self.add("Cast", self.add(op_type, value), to=onnx.TensorProto.FLOAT)
+
+    def _noise(self, like: str, step: float) -> str:
+        seed = float(next(self._numbers))
+        return self.add("RandomUniformLike", like, low=-step, high=step, seed=seed)
+
+
+def outputs_moved(model: onnx.ModelProto, inputs: Floats, batch: int | None) -> Floats:
+    """By how much rounding moves each output. `batch` is the only size that the graph takes."""
+    found, size = [], batch or 1
+    for form in (model, shaken(model)):
+        x = {form.graph.input[0].name: np.resize(inputs, (size, *inputs.shape[1:]))}
+        session = Session(cut(form, [form.graph.output[0].name], x)[0], level="none", once=True)
+        found.append(AnyBatch(session, size).run({INPUT: inputs}, [OUTPUT])[OUTPUT])
     moved: Floats = found[1] - found[0]
     return moved

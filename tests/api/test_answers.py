@@ -72,11 +72,17 @@ def test_random_contracts(seed, tmp_path):
             )
 
     image.save(tmp_path / "picture.png")
-    snippet = (tmp_path / "p" / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    answer = by_the_readme(tmp_path / "p", tmp_path / "picture.png")
+    assert answer == (found[0].label, pytest.approx(expected.max(), abs=1e-4))
+
+
+def by_the_readme(package, picture):
+    snippet = (package / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    assert snippet.index("ORT_DISABLE_TELEMETRY") < snippet.index("import onnxruntime")
     alone = "import sys; sys.modules.update(polu_export=None, torch=None, onnx=None)\n"
-    command = [sys.executable, "-c", alone + snippet, tmp_path / "picture.png"]
-    label, chance = subprocess.check_output(command, cwd=tmp_path / "p", text=True).rsplit(" ", 1)
-    assert (label, float(chance)) == (found[0].label, pytest.approx(expected.max(), abs=1e-4))
+    command = [sys.executable, "-c", alone + snippet, picture]
+    label, chance = subprocess.check_output(command, cwd=package, text=True).rsplit(" ", 1)
+    return label, float(chance)
 
 
 def test_an_unknown_scale_serves_tensors_and_refuses_pictures(refused, data, tmp_path):
@@ -119,3 +125,19 @@ def test_bytes_and_any_size_in_every_kind_of_file(checkpoint, model, data, tmp_p
         assert error < (0.1 if artifact.lossy else 1e-3) * np.abs(expected).max(), artifact.name
     assert len(manifest.parity.file("model.int8.onnx").logits) == 5
     assert polu_export.check(tmp_path / "p", checkpoint, native=True).passed
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((3, 8, 8), {"antialias": False, "resize": 9}), ((8, 6), {})]
+)
+def test_the_readme_follows_opencv_and_a_picture_of_two_axes(shape, options, tmp_path):
+    pytest.importorskip("cv2")
+    network = nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), 3))
+    polu_export.export(network, torch.zeros(1, *shape), tmp_path / "p", **UNIT, **options)
+    noise = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "picture.png")
+    best = Predictor(tmp_path / "p").predict(path)[0]
+    assert by_the_readme(tmp_path / "p", path) == (
+        best.label,
+        pytest.approx(best.probability, abs=2e-3),
+    )

@@ -215,7 +215,7 @@ def test_a_model_without_names_is_matched_only_where_all_orders_agree(
     if places:
         assert dataset.labels_for(count).tolist() == places
     else:
-        with pytest.raises(PoluError, match="torchvision.*timm.*--classes"):
+        with pytest.raises(PoluError, match=r"torchvision.*timm.*--classes"):
             dataset.labels_for(count)
         assert sorted(dataset.labels_for(count, folders)) == list(range(count))
 

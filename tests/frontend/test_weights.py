@@ -98,7 +98,7 @@ def test_tensors_saved_from_a_gpu(model, tmp_path, monkeypatch):
 
 def test_our_checkpoint_is_plain_data(checkpoint):
     content = torch.load(checkpoint, weights_only=True)
-    assert (content["version"], content["architecture"]["variant"]) == (2, "signed")
+    assert (content["version"], content["architecture"]["variant"]) == (3, "signed")
 
 
 def test_raw_or_averaged_is_never_guessed(model, tmp_path):

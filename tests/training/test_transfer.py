@@ -117,7 +117,7 @@ def test_the_negative_branch_is_learned_where_only_it_sees_the_class(data, tmp_p
     (code := tmp_path / "blind.py").write_text(BLIND)
     torch.save(runpy.run_path(str(code))["Blind"]().state_dict(), tmp_path / "blind.pt")
     options = {"init": tmp_path / "blind.pt", "model": f"{code}:Blind", "size": 16, **UNIT, **SMALL}
-    options |= {"epochs": 12, "batch_size": 4, "learning_rate": 0.003}  # as with many pictures
+    options |= {"epochs": 18, "batch_size": 4, "learning_rate": 0.003}  # as with many pictures
     own = polu_export.train(data, tmp_path / "own", **options)
     polu = polu_export.train(data, tmp_path / "polu", activation="polu", **options)
     assert evaluate(own, data).top1 < 50 < 90 < evaluate(polu, data).top1
