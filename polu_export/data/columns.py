@@ -110,7 +110,7 @@ def find_splits(columns: Columns, choice: str | None) -> tuple[str, Sequence[str
             f"its column {header!r} holds {', '.join(sorted(set(cells))[:4])}, and not train, "
             f"validation or test: write those, or pass --split-column {NO_COLUMN}"
         )
-    return header, cells
+    return header, [cell.lower() for cell in cells]
 
 
 def _holds_splits(header: str, cells: Sequence[str]) -> bool:

@@ -20,6 +20,8 @@ from polu_export.util.arrays import Array, Floats, per_channel
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4
+# A layer of zeros counts as this large, since PoLU in plain operators may give 2e-35 for 0.
+_LEAST_POWER = 1e-28**2
 _GROUP_VALUES, _FEW = 2**24, 32
 
 Errors = dict[str, Array]  # of each channel, by layer
@@ -168,7 +170,9 @@ def channel_errors(layer: Layer, actual: Floats, expected: Floats, alone: bool =
         if not np.isfinite(power).all():  # Such as a mask of minus infinity, which must be kept.
             power = mean_square(np.where(np.isinf(expected), 0, expected))
             errors = mean_square(np.where(actual == expected, 0, excess))
-        errors = np.sqrt(errors / np.maximum(power, max(0 if alone else power.mean(), 1e-60)))
+        errors = np.sqrt(
+            errors / np.maximum(power, max(0 if alone else power.mean(), _LEAST_POWER))
+        )
     return np.where(np.isnan(errors), np.inf, errors)
 
 

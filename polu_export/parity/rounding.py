@@ -41,6 +41,12 @@ def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
         for value in (*graph.input, *graph.value_info, *graph.output)
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
     } - {tensor.name for tensor in graph.initializer}
+    # A bias or a norm's mean rounds the same way at every pixel, so no average removes its error.
+    floats |= {
+        t.name
+        for t in graph.initializer
+        if t.data_type == t.FLOAT and sum(n > 1 for n in t.dims) < 2
+    }
     del graph.node[:]
     for original in model.graph.node:
         node, kind = onnx.NodeProto(), "" if original.domain else original.op_type

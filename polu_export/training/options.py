@@ -8,7 +8,7 @@ from polu_export.models import Activation, Exponents, Preprocessing
 from polu_export.training.recipes import RECIPES
 from polu_export.util.options import flag, switch
 
-EXPERIMENTS = ("table", "activations", "sharing", "variant", "gradient", "sweep")
+EXPERIMENTS = ("table", "activations", "sharing", "variant", "gradient", "sweep", "rivals")
 UNUSED_HINTS = ("classes", "multi_label", "regression")  # The data names the classes.
 
 

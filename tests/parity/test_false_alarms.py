@@ -22,11 +22,12 @@ def small(*middle, channels=3):
     return nn.Sequential(nn.Conv2d(channels, 8, 3), *middle, *end).eval()
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(12), 30, 82, 93, 119, 160])
 def test_random_networks(seed, tmp_path):
-    network, x = random_network(seed)
-    polu_export.export(network, x, tmp_path / "p", fp16=True, native=seed % 4 == 0, **UNIT)
-    assert polu_export.check(tmp_path / "p", native=seed % 4 == 0).passed
+    """The later seeds have terms that cancel, long sums and a layer of zeros."""
+    (network, x), native = random_network(seed), seed % 4 == 0 or seed > 12
+    polu_export.export(network, x, tmp_path / "p", fp16=True, native=native, **UNIT)
+    assert polu_export.check(tmp_path / "p", native=native).passed
 
 
 def test_polu_after_a_max_pool(tmp_path):

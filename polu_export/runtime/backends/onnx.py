@@ -67,6 +67,8 @@ class Session:
         options.add_session_config_entry(
             "session.record_ep_graph_assignment_info", str(int(provider != CPU))
         )
+        if provider in _PROVIDER_OPTIONS:
+            ort.preload_dlls()  # CUDA's libraries from PyPI lie where the loader does not look.
         if weights:
             options.add_session_config_entry(_EXTERNAL_FOLDER, weights)
         providers = [(provider, _PROVIDER_OPTIONS.get(provider, {}))]

@@ -25,6 +25,8 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "prelu": ("PReLU", {"activation": "prelu"}),
     "leaky-relu": ("leaky ReLU", {"activation": "leaky-relu"}),
     "elu": ("ELU", {"activation": "elu"}),
+    "gelu": ("GELU", {"activation": "gelu"}),
+    "unscaled": ("PoLU, without a scale", {"scale": None}),
     "shared": ("PoLU, one exponent per layer", {"exponents": "shared"}),
     "mirrored": ("PoLU, mirrored", {"variant": "mirrored"}),
     "exact": ("PoLU, exact gradient", {"max_slope": None}),
@@ -40,6 +42,8 @@ EXPERIMENTS: dict[str, list[tuple[str, str]]] = {
     "gradient": [("polu", ABLATED_ON), ("exact", ABLATED_ON)],
     "sweep": [("polu", ABLATED_ON), *((f"fixed-{a}", ABLATED_ON) for a in SWEEP)],
 }
+# Not the paper's: for our own recipes, and run only when it is named.
+RIVALS = [(network, ABLATED_ON) for network in (*IN_THE_PAPER, "gelu", "unscaled")]
 # Top-1 error in percent. PReLU's follow from the margins that the paper states.
 PAPER = {
     "polu": (8.79, 7.84, 31.73, 30.64),
@@ -61,7 +65,8 @@ class Trial:
 
 def list_trials(experiments: Sequence[str], columns: Sequence[str], seeds: int) -> list[Trial]:
     """By default, all of them. Those that test the paper soonest come first."""
-    cells = dict.fromkeys(cell for name in experiments or EXPERIMENTS for cell in EXPERIMENTS[name])
+    known = EXPERIMENTS | {"rivals": RIVALS}
+    cells = dict.fromkeys(cell for name in experiments or EXPERIMENTS for cell in known[name])
     trials = [
         Trial(*cell, seed)
         for seed in range(seeds)

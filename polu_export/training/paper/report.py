@@ -31,7 +31,9 @@ def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any])
                 [f"*{title}, in the paper*", *(f"*{error:.2f}*" for error in PAPER[network])]
             )
     others = [network for network in NETWORKS if network == "polu" or network not in ACTIVATIONS]
-    ablations = [[NETWORKS[n][0], _summary(runs(n)), _exponents(runs(n))] for n in others]
+    ablations = [
+        [NETWORKS[n][0], _summary(runs(n)), _exponents(runs(n))] for n in others if runs(n)
+    ]
     sections = [
         "# Comparison",
         "Top-1 test error in percent at the epoch that did best on validation. With several seeds: "
