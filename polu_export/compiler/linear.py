@@ -26,14 +26,13 @@ def linear_weights(node: ir.Node) -> tuple[Array, Array] | None:
     return kernel, np.broadcast_to(weights[1].ravel() if weights[1:] else 0.0, len(kernel))
 
 
-def tap_coverage(node: ir.Node, kernel: Array) -> Array:
+def tap_coverage(node: ir.Node) -> Array:
     """For each tap of the kernel, the share of outputs at which it misses the padding."""
-    coverage, taps = np.ones(()), kernel.shape[2:]
     if node.op_type != "Conv":
-        return np.ones(taps)
+        return np.ones((1, 1))
     sizes, outputs = (item_shape(value) or () for value in (node.inputs[0], node.outputs[0]))
-    window = window_of(node)
-    for axis, count in enumerate(taps):
+    coverage, window = np.ones(()), window_of(node)
+    for axis, count in enumerate(window.taps):
         starts = np.arange(outputs[axis + 1]) * window.strides[axis] - window.before[axis]
         at = np.arange(count)[:, None] * window.dilations[axis] + starts
         coverage = np.multiply.outer(coverage, ((at >= 0) & (at < sizes[axis + 1])).mean(axis=1))

@@ -34,6 +34,7 @@ class TrainOptions:
     )
     exponents: str | None = flag("[default: channel]", choices=get_args(Exponents))
     exponent: float | None = flag("The starting or fixed exponent.  [default: 0.5]", float)
+    scale: float | None = flag("The starting s of PoLU(s x) / s, or 0 for none.", float, least=0)
     max_slope: float | None = flag("Cap on PoLU's d/dx.  [default: the recipe's]", float)
     exact_gradient: bool = switch("No cap, as in the paper.")
     augment: bool | None = flag("Random shifts, and flips with --flip.  [default: on]", bool)

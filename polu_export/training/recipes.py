@@ -11,6 +11,9 @@ _SHORT: dict[str, Any] = {
     "label_smoothing": 0.1,
     "shift": 2,
     "batch_norm": True,
+    # After batch norm, a plain PoLU's negative branch is as large as its positive one.
+    "scale": 32.0,
+    "learns_scale": True,
     "dropout": 0.0,
     "preprocessing": "standardize",
 }

@@ -86,6 +86,8 @@ def _options(keywords: dict[str, Any]) -> dict[str, Any]:
         if "max_slope" in options:
             raise PoluError("choose one of --max-slope and --exact-gradient")
         options["max_slope"] = None
+    if options.get("scale") == 0:
+        options["scale"] = None
     if len(options.get("size", ())) == 1:
         options["size"] *= 2
     return options | {name: value for name, value in keywords.items() if value is not None}

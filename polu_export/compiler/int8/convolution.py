@@ -18,7 +18,7 @@ def convolve(
     found = linear_weights(node)
     assert found
     (kernel, bias), dense = found, node.op_type != "Conv"
-    coverage = tap_coverage(node, kernel)
+    coverage = tap_coverage(node)
     # Each channel's own scale and offset go into its weight scale and bias, at no cost.
     bias = bias + quantization.offset * quantization.scale
     input_scale = source.quantization.scale.astype(np.float64)

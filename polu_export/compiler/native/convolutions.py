@@ -89,7 +89,7 @@ class Convolver:
             rounded, step = round_to_shorts(kernel.reshape(len(kernel), -1), largest)
             kernel, scale = rounded.reshape(kernel.shape), step * x.scale
         elif dtype == "uint8":
-            coverage = tap_coverage(layer.node, kernel).reshape(kernel.shape[2:])
+            coverage = tap_coverage(layer.node).reshape(kernel.shape[2:])
             rounded, step = round_kernel(kernel, np.array(1e-30), coverage)
             bias = bias - mean_error(kernel, rounded, step, coverage, self._range(layer).mean)
             kernel, scale = rounded, step * x.scale

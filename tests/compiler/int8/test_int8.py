@@ -18,7 +18,7 @@ from polu_export.compiler.budget import divide_data
 from polu_export.compiler.int8.build import prepare
 from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.quantization import Quantization, Range, round_kernel
-from polu_export.data.open import open_dataset
+from polu_export.data.open import DataSource, open_dataset
 from tests.helpers import UNIT, canonical, normal, pixels_of, run, write_folder
 
 
@@ -139,7 +139,7 @@ def test_without_labels_agreement_is_the_judge(data, images, tmp_path):
     (flat := tmp_path / "flat").mkdir()
     for i, path in enumerate(data.rglob("*.png")):
         shutil.copy(path, flat / f"{i}.png")
-    calibration, held_out = divide_data(flat)
+    calibration, held_out = divide_data(DataSource(flat))
     assert not set(calibration.rows) & set(held_out.rows)
     result = polu_export.export(
         lopsided([2]), images, tmp_path / "p", int8=True, **UNIT, data=flat
@@ -153,7 +153,7 @@ def test_too_little_data_is_refused(tmp_path):
     with pytest.raises(PoluError, match="pass --data"):
         divide_data(None)
     with pytest.raises(PoluError, match="too few images"):
-        divide_data(write_folder(tmp_path, 50))
+        divide_data(DataSource(write_folder(tmp_path, 50)))
 
 
 REPLAY = """

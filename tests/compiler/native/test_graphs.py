@@ -211,3 +211,9 @@ def test_a_library_is_never_built_for_other_sizes_than_the_contracts():
     job = Job(canonical("y = Relu(x)", (3, 2, 2)).model, contract)
     with pytest.raises(polu_export.PoluError, match=r"is \[3, 2, 2\], but the source's"):
         build_float(job, find("native"))
+
+
+def test_a_convolution_of_one_axis_in_integers():
+    model, x = parse("c = Conv(x, w) y = Relu(c)", (8, 20), w=normal(16, 8, 3)), normal(4, 8, 20)
+    found = Library(native_library(model, [x]), 1)(x)
+    np.testing.assert_allclose(found, run(model, x), atol=0.4)
