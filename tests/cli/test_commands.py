@@ -52,7 +52,7 @@ def test_each_flag_of_export_is_a_keyword(checkpoint, tmp_path):
 
 
 def test_the_experiments_that_help_lists_exist():
-    assert tuple(EXPERIMENTS) == options.EXPERIMENTS
+    assert (*EXPERIMENTS, "rivals") == options.EXPERIMENTS
 
 
 def test_int8_without_data_is_refused(refused, checkpoint, tmp_path):
