@@ -57,7 +57,7 @@ class Field:
         network, self.inputs = build(), synthetic_inputs((3, side, side))
         traced = trace(Source(network, (3, side, side)))
         job, self.reference = Job(traced.canonical.model, traced.contract), traced.reference.run
-        int8 = job.finish(build_int8(*prepare(job.model, self.inputs[:, None])))
+        int8 = job.finish(build_int8(*prepare(job.model, self.inputs[:, None]))[0])
         self.files = {FAST: job.fast, INT8: int8}
         with open_builder(job, find(NATIVE)) as builder:
             self.libraries = {NATIVE: builder.library()}

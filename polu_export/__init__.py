@@ -11,6 +11,7 @@ from polu_export.errors import MismatchError, PoluError, PoluWarning
 
 if TYPE_CHECKING:
     from polu_export.api.check import check
+    from polu_export.api.evaluate import evaluate
     from polu_export.api.export import export
     from polu_export.data.tree import find_pictures
     from polu_export.frontend.load import load
@@ -37,6 +38,7 @@ __all__ = [
     "Predictor",
     "check",
     "convert",
+    "evaluate",
     "export",
     "find_pictures",
     "load",
@@ -51,6 +53,7 @@ _HOMES = {
     "Predictor": ".runtime.predictor",
     "check": ".api.check",
     "convert": ".models.convert",
+    "evaluate": ".api.evaluate",
     "export": ".api.export",
     "find_pictures": ".data.tree",
     "load": ".frontend.load",

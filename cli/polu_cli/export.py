@@ -1,18 +1,19 @@
 """`polu-export MODEL`."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
 from polu_cli import options, process
-from polu_cli.check import print_report
-from polu_cli.output import say
+from polu_cli.output import print_table, say
 from polu_export.api.options import ExportOptions
 from polu_export.compiler.options import CompileOptions
 from polu_export.data.options import DataOptions
 from polu_export.frontend.hints import Hints
 from polu_export.package.artifacts import ARTIFACTS, FLAGS
+from polu_export.util.progress import logged
 
 
 def _format(flag: str) -> options.Decorator:
@@ -39,10 +40,20 @@ def command(source: str, output: Path, **flags: Any) -> None:
     process.print_notes(say)
 
     from polu_export.api.export import export
+    from polu_export.api.reports.summary import export_table
+    from polu_export.api.serving import advice, time_files
 
-    manifest = export(source, None, output, **options.given(flags))
-    contract = manifest.contract
-    print_report(manifest.parity)
+    start, stages = time.monotonic(), [""]
+
+    def log(stage: str) -> None:
+        if stage != stages[-1]:
+            stages.append(stage)
+            say(f"[{time.monotonic() - start:3.0f} s] {stage}")
+
+    with logged(log):
+        manifest = export(source, None, output, **options.given(flags))
+        times, contract = time_files(output), manifest.contract
+    print_table(*export_table(manifest, times))
     for key, result in manifest.accuracy.items():
         say(f"{key}: {result.describe()}")
     for name in manifest.near_misses:
@@ -53,4 +64,4 @@ def command(source: str, output: Path, **flags: Any) -> None:
     elif contract.transform:
         say("Pictures: none, until you export with --mean and --std.")
     say(f"Output: {contract.describe_output()}.")
-    say(f"Wrote {output}.")
+    say(f"Wrote {output}. {advice(manifest, times)}")

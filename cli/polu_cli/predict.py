@@ -1,6 +1,7 @@
 """`polu-export predict`."""
 
 import csv
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from polu_export.util.text import spreadsheet_text
 def command(
     package: Path, images: tuple[Path, ...], top: int, as_json: bool, as_csv: bool, **runtime: Any
 ) -> int:
-    """Classify pictures and folders of pictures. Exits with 2 if any could not be read."""
+    """Classify pictures and folders, or give their features. Exits with 2 if any is unreadable."""
 
     process.limit_torch(runtime["threads"])
     from polu_export.data.tree import list_pictures
@@ -37,12 +38,14 @@ def command(
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     predictor, paths = Predictor(package, **options.given(runtime)), list(list_pictures(images))
-    answers = predictor.predict_many((path for path, error in paths if not error), top)
+    readable, numbers = (path for path, error in paths if not error), not predictor.classes
+    answers = predictor.embed_many(readable) if numbers else predictor.predict_many(readable, top)
     results = ((path, error or next(answers)) for path, error in paths)
     records: list[dict[str, object]] = []
     writer, failed = csv.writer(sys.stdout, lineterminator="\n"), False
     if as_csv:
-        writer.writerow(["image", "index", "label", "probability"])
+        size = math.prod(predictor.contract.output_shape)
+        writer.writerow(["image", *(range(size) if numbers else ("index", "label", "probability"))])
     # Lines that appear on a terminal show progress by themselves.
     silent = len(paths) > 100 and (as_json or not sys.stdout.isatty())
     with predictor, progress("Classifying", len(paths), shown=silent) as advance:
@@ -52,6 +55,12 @@ def command(
                 warn(f"error: {result}")
                 records.append({"image": path, "error": result})
                 failed = True
+            elif not isinstance(result, list) and as_json:
+                records.append({"image": path, "output": result.tolist()})
+            elif not isinstance(result, list) and as_csv:
+                writer.writerow([spreadsheet_text(str(path)), *map(str, result.ravel())])
+            elif not isinstance(result, list):
+                say(f"{path}: {' '.join(map(str, result.ravel()))}")
             elif as_json:
                 records.append({"image": path, "predictions": result})
             elif as_csv:

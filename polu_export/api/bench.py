@@ -15,13 +15,20 @@ from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError
 from polu_export.package.read import open_package
 from polu_export.runtime.engine import open_engine
-from polu_export.runtime.evaluate import Accuracy, accuracy
+from polu_export.runtime.evaluation import Evaluation, evaluate
 from polu_export.runtime.options import RunOptions
 from polu_export.runtime.timing import interleave
 from polu_export.util.options import refuse_rest, take
 
 _MAX_BATCH_VALUES = 2**29
 _MAX_SECONDS = 3600
+
+
+class Accuracy(msgspec.Struct, frozen=True, omit_defaults=True):
+    images: int
+    top1: float  # percent
+    top5: float
+    warning: str | None = None
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -57,7 +64,10 @@ def bench(folder: str | os.PathLike[str], **keywords: Any) -> tuple[list[Timing]
         if data is not None:
             dataset = data.open("test").sample(options.limit)
             data.report_copies(dataset.split)
-            scores = {name: accuracy(engine, dataset, contract) for name, engine in engines.items()}
+            scores = {
+                name: _brief(evaluate(engine, dataset, contract))
+                for name, engine in engines.items()
+            }
         single, many = (
             interleave(
                 {name: partial(engine, x) for name, engine in engines.items()}, options.seconds
@@ -77,3 +87,7 @@ def bench(folder: str | os.PathLike[str], **keywords: Any) -> tuple[list[Timing]
         for name in engines
     ]
     return timings, skipped
+
+
+def _brief(found: Evaluation) -> Accuracy:
+    return Accuracy(found.images, found.top1, found.top5, found.warning)

@@ -4,11 +4,13 @@ import hashlib
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import onnx
+import onnx_ir as ir
 from torch import Tensor
 
 from polu_export.api.environment import versions
@@ -19,12 +21,13 @@ from polu_export.compiler.job import Built, Job
 from polu_export.compiler.options import CompileOptions
 from polu_export.data.dataset import Dataset
 from polu_export.data.open import DataSource, take_data
+from polu_export.data.tensors import read_tensors
 from polu_export.errors import MismatchError, PoluError, explained, warn
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.resolve import open_source
 from polu_export.frontend.source import Model, Source
 from polu_export.frontend.trace import Traced, trace
-from polu_export.graph.layers import VARIANT_KEY
+from polu_export.graph.layers import VARIANT_KEY, Noise
 from polu_export.graph.quantized import is_standard
 from polu_export.package import triton
 from polu_export.package.artifacts import FAST, FLAGS, PLAIN, Artifact, chosen
@@ -38,6 +41,7 @@ from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, 
 from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import open_engine
+from polu_export.runtime.evaluate import top_classes
 from polu_export.util.arrays import Array
 from polu_export.util.memory import spilled
 from polu_export.util.options import refuse_rest, take
@@ -64,7 +68,8 @@ def export(
         keywords.setdefault("input_shape", example.shape[1:])
     flags = {name for name in FLAGS if keywords.pop(name, False)}
     options, compiling = take(ExportOptions, keywords), take(CompileOptions, keywords)
-    hints, data = take(Hints, keywords), take_data(options.data, keywords)
+    hints, in_memory = take(Hints, keywords), not isinstance(options.data, str | os.PathLike | None)
+    data = take_data(None if in_memory else options.data, keywords)
     refuse_rest(keywords)
     artifacts = chosen(flags | set(FAST.flags if options.triton else ()))
     if compiling.max_drop > 100:
@@ -73,7 +78,7 @@ def export(
         raise PoluError("--target applies only with --native")
     builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
-    images = _open_images(data, artifacts)
+    images = None if in_memory else _open_images(data, artifacts)
     opened = open_source(source, hints)
     inputs = [Path(p) for p in (source, hints.classes) if isinstance(p, str | os.PathLike)]
     with staged(Path(out_dir), inputs) as folder:
@@ -81,6 +86,9 @@ def export(
         with progress("Exporting"):
             traced = trace(opened, options.dynamic_size)
         contract = _contract(traced, options, hints)
+        if in_memory:
+            tensors = read_tensors(options.data, contract.shape, contract.to_pixels, contract.names)
+            images = _open_images(tensors, artifacts)
         if traced.reference.quantized and any(a.lossy or a.is_code for a in artifacts):
             raise PoluError("the source is quantised already: drop --int8, --fp16 and --native")
         job = SourceJob(traced.canonical.model, contract, compiling, source=opened)
@@ -104,6 +112,10 @@ def _open_images(
 ) -> tuple[Dataset, Dataset] | None:
     """Images to calibrate on, and others to judge by."""
     if any(artifact.needs_data for artifact in artifacts):
+        if data is None:
+            raise PoluError(
+                "--int8 needs real images to calibrate on and be judged by: pass --data"
+            )
         return divide_data(data)
     if data is None:
         return None
@@ -156,7 +168,8 @@ class _Writer:
                 goldens = {
                     k: own_golden(run, golden, job.contract) for k, golden in goldens.items()
                 }
-        result = self.gate.verify(artifact, runnable, goldens, built.accuracy)
+        noise = None if built.noise is None else Noise(ir.to_proto(job.model), built.noise)
+        result = self.gate.verify(artifact, runnable, goldens, built.accuracy, noise=noise)
         if built.emulated:
             emulated = self.gate.verify_emulated(built.emulated, goldens)
             result = msgspec.structs.replace(result, logits=(*result.logits, emulated))
@@ -187,11 +200,23 @@ class _Writer:
             architecture=msgspec.to_builtins(job.source.architecture),
             near_misses=tuple(traced.canonical.near_misses),
             files=self.files,
+            top1=self._top1(),
             accuracy=self.accuracy,
             parity=self.report,
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
         return manifest
+
+    def _top1(self) -> float | None:
+        """On the same images as the lossy files', if there are any."""
+        if self.accuracy:
+            return next(iter(self.accuracy.values())).float_top1
+        real, contract = self.gate.real, self.gate.contract
+        with suppress(PoluError):
+            if real and contract.task in ("classes", "binary"):
+                answers = top_classes(real.logits, contract, 1)[:, 0]
+                return 100 * float((answers == contract.labels_of(real.dataset)).mean())
+        return None
 
     def _write(self, contents: dict[str, bytes]) -> None:
         for name, content in contents.items():

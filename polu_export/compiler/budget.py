@@ -1,129 +1,150 @@
-"""The accuracy that a lossy file may lose, and the search for a form that keeps within it."""
+"""The pictures that lossy files are made with and judged by, and the search for one that passes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import msgspec
 import numpy as np
+import onnx_ir as ir
 
-from polu_export.data.dataset import Dataset
+from polu_export.compiler.sensitivity import by_sensitivity
+from polu_export.data.dataset import Dataset, Rows
 from polu_export.data.open import DataSource
-from polu_export.errors import MismatchError, PoluError
+from polu_export.data.synthetic import for_layers, synthetic_inputs
+from polu_export.errors import MismatchError, PoluError, warn
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import LossyResult
 from polu_export.runtime.engine import Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset, top_classes
-from polu_export.util.arrays import Floats
+from polu_export.runtime.loss import judge
+from polu_export.util.arrays import Array, Floats
 
-MIN_CALIBRATION, MAX_CALIBRATION = 100, 256
-MIN_HELD_OUT, MAX_HELD_OUT = 400, 10_000  # At 400, the default budget is two images.
-_SENSITIVITY_IMAGES = 32
+LEAST_PICTURES, MAX_CALIBRATION = 100, 256
+_LEAST_JUDGED = LEAST_PICTURES // 2
 _MAX_OUTPUTS = 2**27
+_DIM, _MOST_GAIN = 0.8, 16  # A picture that spans less of the range is also shown spread over it.
+_PICTURES = {"test": "held-out", "validation": "validation"}
 
 
-def divide_data(source: DataSource | None) -> tuple[Dataset, Dataset]:
-    """Calibrate on the training split and judge on the test split, or on disjoint parts of one."""
-    if source is None:
-        raise PoluError("--int8 needs real images to calibrate on and be judged by: pass --data")
-    train = source.open("train", or_other=True)
-    test = source.open("test", or_other=True)
+def divide_data(source: DataSource) -> tuple[Dataset, Dataset]:
+    """Pictures to calibrate on, and others to judge by: two splits, or disjoint parts of one."""
+    train, test = source.open("train", or_other=True), source.open("test", or_other=True)
     source.report_copies(test.split)
+    total = len(train) + len(test) * (train.split != test.split)
+    if total < LEAST_PICTURES:
+        raise PoluError(f"--int8 needs {LEAST_PICTURES} pictures, and {source} has {total}")
+    if train.split != test.split and len(test) >= _LEAST_JUDGED:
+        return train, test
+    count = len(train) - min(len(train) // 2, MAX_CALIBRATION)
     if train.split == test.split:
-        train, test = test.divide(int(np.clip(len(test) // 5, MIN_CALIBRATION, MAX_CALIBRATION)))
-    if len(train) < MIN_CALIBRATION or len(test) < MIN_HELD_OUT:
-        raise PoluError(
-            f"too few images for --int8: it needs {MIN_CALIBRATION} to calibrate on and "
-            f"{MIN_HELD_OUT} more to be judged by, and {source} gives {len(train)} and {len(test)}"
-        )
-    return train.sample(MAX_CALIBRATION), test
+        return train.hold_out(count)[::-1]
+    # So few test pictures show too little, and training pictures show the noise as well.
+    more, rest = train.hold_out(min(count, 2 * _LEAST_JUDGED))
+    return rest, test.joined(more)
 
 
 @dataclass
 class Budget:
-    calibration: Dataset
-    held_out: Dataset
+    candidates: Dataset  # for calibration
+    judged: Dataset
     contract: Contract
     max_drop: float
     open_float: Callable[[], Engine]
 
     def __post_init__(self) -> None:
-        most = min(MAX_HELD_OUT, 8 + _MAX_OUTPUTS // int(np.prod(self.contract.output_shape)))
-        self.held_out = self.held_out.sample(most)
-        by_label = self.held_out.labels is not None and self.contract.task in ("classes", "binary")
-        self._labels = self.contract.labels_of(self.held_out) if by_label else None
+        self._most = 10_000 if math.prod(self.contract.shape) <= 3 * 64 * 64 else 2_000
+        room = 8 + _MAX_OUTPUTS // math.prod(self.contract.output_shape)
+        self.judged = self.judged.sample(min(self._most, room), by_class=True)
+
+    @cached_property
+    def calibration(self) -> Dataset:
+        """Some of every class. Without labels, the float model's answers are the classes."""
+        pool = self.candidates
+        if pool.labels is None and self.contract.task != "features" and len(pool) > MAX_CALIBRATION:
+            pool = pool.sample(self._most // 2)
+            answers = top_classes(self._run(self.open_float(), pool, "Sorting"), self.contract, 1)
+            pool = replace(pool, labels=answers[:, 0])
+        return pool.sample(MAX_CALIBRATION, by_class=True)
 
     def batches(self) -> Iterator[Floats]:
         """The calibration images, few at a time, since every layer of a batch is held at once."""
         transform = self.contract.for_pictures()
-        return map(
-            self.contract.to_floats, self.calibration.batches(transform, transform.chunk // 3 + 1)
-        )
+        pixels = self.calibration.batches(transform, transform.chunk // 3 + 1)
+        return map(self.contract.to_floats, pixels)
+
+    def extremes(self) -> Iterator[Floats]:
+        """What the ranges must hold too: brighter pictures, and those of the layer test."""
+        yield for_layers(synthetic_inputs(self.contract.shape))
+        for batch in self.batches():
+            axes = tuple(range(1, batch.ndim))
+            low, high = batch.min(axes, keepdims=True), batch.max(axes, keepdims=True)
+            if (dim := (high - low < _DIM).ravel()).any():
+                yield ((batch - low) / np.maximum(high - low, 1 / _MOST_GAIN))[dim]
 
     @cached_property
     def _expected(self) -> Floats:
-        return self._run(self.open_float(), self.held_out, "Running the float model")
+        return self._run(self.open_float(), self.judged, "Running the float model")
+
+    @cached_property
+    def _labels(self) -> Rows | None:
+        if self.judged.labels is None or self.contract.task not in ("classes", "binary"):
+            return None
+        try:
+            return self.contract.labels_of(self.judged)
+        except PoluError as error:
+            warn(f"The labels are not used, since {error}.")
+            return None
 
     def judge(self, engine: Engine) -> LossyResult:
-        expected, actual = self._expected, self._run(engine, self.held_out, "Judging accuracy")
-        agreement = 100 * float(np.mean(self.contract.same_answers(actual, expected)))
-        return LossyResult(
-            len(actual), agreement, self._top1(expected), self._top1(actual), self.max_drop
-        )
+        expected, actual = self._expected, self._run(engine, self.judged, "Judging accuracy")
+        result = judge(actual, expected, self.contract, self.max_drop, self._labels)
+        return msgspec.structs.replace(result, pictures=_PICTURES.get(self.judged.split or ""))
 
     def require(self, name: str, result: LossyResult) -> LossyResult:
-        if result.drop > self.max_drop:
+        if result.fault:
             raise MismatchError(
-                f"{name} loses {result.drop:.2f} points at best, past --max-drop "
-                f"{self.max_drop:g}, so nothing was written: {result.describe()}"
+                f"{name} {result.fault}, so nothing was written: {result.describe()}"
             )
         return result
 
     def search(
         self,
         artifact: Artifact,
-        layers: Sequence[str],
+        model: ir.Model,
+        noise: Mapping[str, Array],
+        coarse: Sequence[str],
         most: int,
         make: Callable[[Sequence[str]], bytes],
         kept: Literal["kept_in_float", "kept_in_16_bits"],
     ) -> tuple[bytes, LossyResult]:
         """The first file within the budget, and its result, whose field `kept` names spared layers.
 
-        `make` builds a file with the given layers narrowed. First none is spared, then the 1, 2, 4
-        and so on that are most sensitive, up to `most`.
+        `make` builds a file that spares the given layers. The `coarse` ones always are, and then
+        none, 1, 2, 4 and so on of those in `noise`, up to `most`. Calibration pictures rank them.
         """
-        order, tried = list(layers), []
-        for spared in sorted({0, most, *(2**i for i in range(most.bit_length()))}):
-            if spared == 1:
-                order = self._by_sensitivity(order, lambda some: open_engine(artifact, make(some)))
-            content = make(order[spared:])
+        order, tried = [name for name in noise if name not in coarse], []
+        most = min(most, len(order))
+        for count in sorted({0, most, *(2**i for i in range(most.bit_length()))}):
+            if count == 1:
+                some = np.concatenate([*self._first(max(4, self.contract.for_pictures().chunk))])
+                order = by_sensitivity(model, {name: noise[name] for name in order}, some)
+            content = make(spared := (*coarse, *order[:count]))
             result = self.judge(open_engine(artifact, content))
-            tried.append(msgspec.structs.replace(result, **{kept: tuple(order[:spared])}))
-            if result.drop <= self.max_drop:
-                break
+            tried.append(msgspec.structs.replace(result, **{kept: spared}))
+            if not result.fault:
+                return content, tried[-1]
         return content, self.require(artifact.key, min(tried, key=lambda result: result.drop))
 
-    def _by_sensitivity(
-        self, layers: list[str], load: Callable[[Sequence[str]], Engine]
-    ) -> list[str]:
-        """First the layer that moves the outputs most when it alone is narrowed."""
-        images = self.calibration.sample(_SENSITIVITY_IMAGES)
-        expected = self._run(load([]), images, "Ranking layers")
-        moved = {
-            name: np.square(self._run(load([name]), images, "Ranking layers") - expected).mean()
-            for name in layers
-        }
-        return sorted(layers, key=lambda name: -moved[name])
+    def _first(self, count: int) -> Iterator[Floats]:
+        some = self.calibration.sample(count, by_class=True)
+        return map(self.contract.to_floats, some.batches(self.contract.for_pictures()))
 
     def _run(self, engine: Engine, images: Dataset, label: str) -> Floats:
         with engine:
             outputs = run_dataset(engine, images, self.contract, label)
         self.contract.require_finite(outputs)
         return outputs
-
-    def _top1(self, outputs: Floats) -> float | None:
-        if self._labels is None:
-            return None
-        return 100 * float(np.mean(top_classes(outputs, self.contract, 1)[:, 0] == self._labels))

@@ -1,4 +1,4 @@
-"""The range and the mean of each channel of a graph's values, on real images."""
+"""What each channel of a graph's values holds, on real images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,38 +6,84 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from polu_export.compiler.linear import Linear
 from polu_export.errors import explained
 from polu_export.graph.tools import serialize
 from polu_export.runtime.backends.onnx import Session
-from polu_export.util.arrays import INPUT, Array, Floats, other_axes
+from polu_export.util.arrays import INPUT, Array, Floats
 from polu_export.util.progress import progress
 
+Place = tuple[str, int]  # a value's name, and the axis of its channels: 1 or -1
+_MOST_CORRELATED = 4096  # channels
+_PIXELS = 64  # of each image, for the channels' correlations
 
-@dataclass(frozen=True)
+
+@dataclass
 class Range:
+    """Of each channel."""
+
     low: Array
     high: Array
     mean: Array
+    power: Array  # the mean square
+    peak: Array  # the largest mean square of any batch
+    moment: Array | None = None  # the mean product of each pair of channels
+    rows: int = 0  # that `moment` rests on
+    likeness: float = 0.0  # the correlation of neighbouring pixels
 
 
-def calibrate(model: ir.Model, names: Iterable[str], batches: Iterable[Floats]) -> dict[str, Range]:
-    """Keeps three numbers per channel, so memory does not grow with the images."""
-    model, wanted = model.clone(), set(names)
+def calibrate(
+    model: ir.Model,
+    names: Iterable[str],
+    batches: Iterable[Floats],
+    extremes: Iterable[Floats] = (),
+) -> dict[Place, Range]:
+    """Of the named values, and of both ends of each layer with weights.
+
+    `extremes` widen the ranges and leave the averages alone. Memory does not grow with the images.
+    """
+    model, layers = model.clone(), [layer for node in model.graph if (layer := Linear.of(node))]
+    inputs = {layer.source for layer in layers}
+    places = inputs | {layer.result for layer in layers} | {(name, 1) for name in names}
+    wanted = {name for name, _ in places}
     found = [v for node in model.graph for v in node.outputs if v.name in wanted]
     model.graph.outputs[:] = found or list(model.graph.outputs)
-    ranges: dict[str, Range] = {}
+    ranges: dict[Place, Range] = {}
     with progress("Calibrating"), explained("cannot calibrate"):
         session, seen = Session(serialize(model)), 0
-        for batch in batches:
-            seen += len(batch)
-            values = {INPUT: batch} | session.run({INPUT: batch}, session.outputs)
-            for name, value in values.items():
-                axes = other_axes(value)
-                new = Range(value.min(axes), value.max(axes), value.mean(axes))
-                old = ranges.get(name, new)
-                ranges[name] = Range(
-                    np.minimum(old.low, new.low),
-                    np.maximum(old.high, new.high),
-                    old.mean + (new.mean - old.mean) * (len(batch) / seen),
-                )
+        for typical, some in ((True, batches), (False, extremes)):
+            for batch in some:
+                seen += len(batch)
+                values = {INPUT: batch} | session.run({INPUT: batch}, session.outputs)
+                for place in places:
+                    value = np.moveaxis(values[place[0]], place[1], 1)
+                    share = len(batch) / seen * typical
+                    ranges[place] = _update(ranges.get(place), value, share, place in inputs)
     return ranges
+
+
+def _update(seen: Range | None, value: Array, share: float, correlate: bool) -> Range:
+    """`value` has its channels second, and counts for this `share` of the averages."""
+    rows = value.reshape(*value.shape[:2], -1)
+    low, high = rows.min((0, 2)), rows.max((0, 2))
+    power = np.einsum("ncp,ncp->c", rows, rows).astype(np.float64) / rows[:, 0].size
+    seen = seen or Range(low, high, np.zeros(len(low)), power, power)
+    seen.low, seen.high = np.minimum(seen.low, low), np.maximum(seen.high, high)
+    seen.peak = np.maximum(seen.peak, power)
+    if not share:
+        return seen
+    seen.mean = seen.mean + share * (rows.mean((0, 2)) - seen.mean)
+    seen.power = seen.power + share * (power - seen.power)
+    if correlate and len(low) <= _MOST_CORRELATED:
+        at = np.random.default_rng(seen.rows).permutation(rows.shape[2])[:_PIXELS]
+        drawn = rows[:, :, at].transpose(0, 2, 1).reshape(-1, len(low))
+        moment = drawn.T @ drawn / len(drawn)
+        seen.moment = (
+            moment if seen.moment is None else seen.moment + share * (moment - seen.moment)
+        )
+        seen.rows += len(drawn)
+        if rows.shape[2] > 1:
+            step = np.square(rows[:, :, at] - rows[:, :, at - 1]).mean()
+            spread = max(float((seen.power - seen.mean**2).mean()), 1e-30)
+            seen.likeness += share * (float(np.clip(1 - step / (2 * spread), 0, 1)) - seen.likeness)
+    return seen

@@ -15,9 +15,17 @@ from polu_export.graph.rules import Step, transformed
 from polu_export.graph.tools import constant, literal, tidy
 from polu_export.package.artifacts import Artifact
 from polu_export.runtime.engine import open_engine
+from polu_export.util.arrays import Array
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _LARGEST = 2.0**15  # Each tensor is scaled to reach this, by a power of two, which is exact.
+
+
+def halved(op: Any, values: Array) -> Any:
+    """A constant that is stored in float16."""
+    exponent = np.frexp(np.abs(values).max(initial=0) / _LARGEST)[1].clip(-100, 100)
+    halves = literal(op, np.ldexp(values, -exponent), np.float16)
+    return op.Mul(op.Cast(halves, to=ir.DataType.FLOAT), literal(op, 2.0**exponent))
 
 
 def _halve_weights(model: ir.Model) -> None:
@@ -26,9 +34,7 @@ def _halve_weights(model: ir.Model) -> None:
             weights = constant(value)
             if value and weights is not None and weights.dtype == np.float32:
                 op: Any = TapeBuilder()
-                exponent = np.frexp(np.abs(weights).max(initial=0) / _LARGEST)[1].clip(-100, 100)
-                halves = literal(op, np.ldexp(weights, -exponent), np.float16)
-                widened = op.Mul(op.Cast(halves, to=ir.DataType.FLOAT), literal(op, 2.0**exponent))
+                widened = halved(op, weights)
                 model.graph[0].prepend(op.nodes)
                 value.replace_all_uses_with(widened)
 

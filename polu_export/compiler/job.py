@@ -12,17 +12,19 @@ from polu_export.compiler.budget import Budget
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.options import CompileOptions
 from polu_export.graph.protos import FLOAT_INPUT
+from polu_export.graph.quantized import is_quantized
 from polu_export.graph.tools import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, literal, serialize
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.package.results import LossyResult
-from polu_export.util.arrays import INPUT, Runner
+from polu_export.util.arrays import INPUT, Array, Runner
 
 
 @dataclass(frozen=True)
 class Built:
     content: bytes
     accuracy: LossyResult | None = None
+    noise: dict[str, Array] | None = None  # the most that its rounding steps give each layer
     companions: dict[str, bytes] = field(default_factory=dict)
     # For a file that this machine cannot run: the same program for this machine, which the gate
     # runs in its place, and a slow way to run the file itself.
@@ -49,6 +51,8 @@ class Job:
 
     @cached_property
     def fast(self) -> bytes:
+        if is_quantized(self.model.graph):  # It is as its maker tuned it.
+            return self.finish(self.model)
         return self.finish(make_fast(self.model, self.options.compact))
 
 

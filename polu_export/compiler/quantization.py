@@ -1,6 +1,6 @@
-"""How real numbers become 8-bit codes, and how kernels are rounded."""
+"""How real numbers become 8-bit codes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,8 @@ import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range
 from polu_export.graph.tools import literal
-from polu_export.util.arrays import Array, per_channel
+from polu_export.util.arrays import Array
 
-# x86 without VNNI adds two byte products in 16 bits, and saturates. 2 * 255 * 64 just fits.
-MAX_WEIGHT = 64
 _SMALLEST_SPAN = 1e-6
 
 
@@ -30,6 +28,22 @@ class Quantization:
         return cls(scale, np.rint(-low / scale))
 
     @classmethod
+    def balanced(cls, seen: Range, reach: Array) -> "Quantization":
+        """One zero, and scales halfway between each channel's range and its weights' `reach`.
+
+        No channel has less room than it needs, and none a coarser step than `uniform` gives it.
+        """
+        extent = np.maximum(seen.high, -seen.low).astype(np.float64).clip(_SMALLEST_SPAN)
+        extent = np.maximum(extent, np.median(extent) / 4)  # A quiet channel may yet wake.
+        shares = np.sqrt(extent / np.maximum(reach, 1e-6 * reach.max() + 1e-60))
+        shares = (shares * (extent / shares).max() / extent.max()).clip(1e-4, 1)
+        shares = shares.astype(np.float16).astype(
+            np.float32
+        )  # so that a file can hold them in half
+        plain = cls.uniform(replace(seen, low=seen.low / shares, high=seen.high / shares))
+        return cls(plain.scale * shares, plain.offset)
+
+    @classmethod
     def by_channel(cls, seen: Range) -> "Quantization":
         """A scale for each channel, with zero on the edge between two codes.
 
@@ -40,9 +54,14 @@ class Quantization:
         return cls(scale, np.ceil(-seen.low / scale) - 0.5)
 
     @property
+    def has_zero(self) -> bool:
+        """Whether one code stands for zero in every channel, so that a product can take it."""
+        return len(self.offset) == 1 and float(self.offset[0]).is_integer()
+
+    @property
     def is_uniform(self) -> bool:
         """Whether ONNX's scale and zero point can say it."""
-        return len(self.scale) == 1 and float(self.offset[0]).is_integer()
+        return len(self.scale) == 1 and self.has_zero
 
     def literals(self, op: Any) -> tuple[Any, Any]:
         """The scale and the zero point of a uniform quantization."""
@@ -61,30 +80,3 @@ class Quantization:
 class Quantized:
     codes: ir.Value
     quantization: Quantization
-
-
-def round_kernel(kernel: Array, least_step: Array, coverage: Array) -> tuple[Array, Array]:
-    """Integer weights, and the step of each output channel.
-
-    Neighbouring taps see nearly the same pixel, so each tap's rounding error is carried to the
-    next one, where it cancels. That fails on a map so small that taps mostly see padding.
-    """
-    taps = kernel.reshape(*kernel.shape[:2], -1).astype(np.float64)
-    step = np.maximum(np.abs(taps).max(axis=(1, 2)) / MAX_WEIGHT, least_step)
-    taps /= step[:, None, None]
-    carried = np.zeros(taps.shape[:2])
-    for i in range(taps.shape[2]):
-        wanted = taps[:, :, i] + carried
-        taps[:, :, i] = np.rint(wanted).clip(-MAX_WEIGHT, MAX_WEIGHT)
-        if coverage.min() > 0.5:
-            carried = wanted - taps[:, :, i]
-    return taps.reshape(kernel.shape).astype(np.int8), step
-
-
-def mean_error(kernel: Array, weights: Array, step: Array, coverage: Array, mean: Array) -> Array:
-    """What rounded weights add to each output on average. `mean` is each input channel's."""
-    mean = mean.reshape(-1, kernel.shape[1])
-    mean = mean.repeat(len(kernel) // len(mean), axis=0)  # Each output sees its group.
-    error = (weights * per_channel(step, kernel.ndim + 1) - kernel) * coverage
-    added: Array = (error.reshape(*kernel.shape[:2], -1).sum(axis=2) * mean).sum(axis=1)
-    return added

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from polu_export.data.matching import AND
 from polu_export.data.options import NO_COLUMN
 from polu_export.data.splits import is_plain_split, split_of, words_of
 
@@ -69,13 +70,13 @@ def could_be_labels(columns: Columns) -> list[str]:
 
 
 def one_hot(columns: Columns) -> list[str] | None:
-    """Each row's label, if there are two or more columns of 0 and 1 and never a row of only 0."""
+    """Each row's labels, if there is a column of 0 and 1 for each of two or more classes."""
     marks = {h: [cell.lower() in _YES for cell in c] for h, c in columns.items() if is_boolean(c)}
     rows = [
         [h for h, on in zip(marks, row, strict=True) if on]
         for row in zip(*marks.values(), strict=True)
     ]
-    if len(marks) < 2 or not all(rows):
+    if len(marks) < 2 or not (all(rows) or any(row[1:] for row in rows)):
         return None
     return [one_label(row) for row in rows]
 
@@ -86,9 +87,7 @@ def one_label(cell: object) -> str:
         with suppress(ValueError, SyntaxError):
             cell = ast.literal_eval(cell)
     if isinstance(cell, list):
-        if len(cell) > 1:
-            raise ValueError(f"a picture has several labels, {cell}, and must have one")
-        cell = cell[0] if cell else ""
+        return AND.join(sorted(map(one_label, cell))) or AND
     whole = str(cell).removesuffix(".0")
     return whole if whole.removeprefix("-").isdecimal() else str(cell)
 

@@ -4,14 +4,14 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from polu_export.data.images import Picture, read_image
-from polu_export.data.matching import Naming, match_classes
+from polu_export.data.matching import AND, Naming, match_classes
 from polu_export.data.splits import Split
 from polu_export.data.transform import Pixels, Size, Transform
 from polu_export.errors import PoluError, warn
@@ -23,6 +23,10 @@ from polu_export.util.text import some
 T = TypeVar("T")
 Rows = NDArray[np.int64]
 Item = tuple[Picture, str]  # a picture that is not yet decoded, and its name in messages
+
+
+class Ready(np.ndarray):
+    """A picture of [3, height, width] that has been resized already."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,27 @@ class Dataset:
         labels = None if self.labels is None else self.labels[keep]
         return replace(self, rows=self.rows[keep], labels=labels)
 
+    def joined(self, other: "Dataset") -> "Dataset":
+        """Both, as data of no split. It has labels only if both have the same classes."""
+        first = int(self.rows.max()) + 1
+
+        def fetch(rows: Rows) -> Iterator[Item]:
+            return chain(self.fetch(rows[rows < first]), other.fetch(rows[rows >= first] - first))
+
+        both = Dataset(np.concatenate([self.rows, other.rows + first]), fetch)
+        if self.labels is None or other.labels is None or self.classes != other.classes:
+            return both
+        labels = np.concatenate([self.labels, other.labels])
+        return replace(both, labels=labels, classes=self.classes, naming=self.naming)
+
     def items(self) -> Iterator[Item]:
         return self.fetch(self.rows)
+
+    def names(self, places: Sequence[int]) -> list[str]:
+        """Of the images at these places, in that order."""
+        order = sorted(set(places))
+        found = dict(zip(order, (name for _, name in self.fetch(self.rows[order])), strict=True))
+        return [found[place] for place in places]
 
     def batches(self, transform: Transform, batch: int | None = None) -> Iterator[Pixels]:
         """The images in order, decoded on every core."""
@@ -122,7 +145,10 @@ class Dataset:
         )
         if self.labels is not None:
             counts = np.bincount(self.labels, minlength=len(self.classes))
-            listed = [f"{name} {n}" for name, n in zip(self.classes, counts, strict=True)]
+            listed = [
+                f"{name.replace(AND, '+')} {n}"
+                for name, n in zip(self.classes, counts, strict=True)
+            ]
             lines.append(f"{len(counts)} classes: {some(listed, 20)}")
         return "; ".join([*lines, *self.notes])
 
@@ -130,15 +156,39 @@ class Dataset:
         """The labels as a model of `count` classes numbers them. `namings` are its names."""
         if self.labels is None:
             raise PoluError("the data has no labels: sort the images into a folder per class")
-        places = match_classes(self.classes, self.naming, count, [n for n in namings if n])
-        labels: Rows = np.array(places)[self.labels]
-        if (labels < 0).any():
-            unknown = self.classes[self.labels[labels.argmin()]]
+        if several := next((name for name in self.classes if AND in name), None):
             raise PoluError(
-                f"the data has the class {unknown!r}, which is not the name or number of exactly "
-                f"one of the model's {count} classes"
+                f"a picture has several labels or none ({several.replace(AND, ', ')}), which "
+                "only a multi-label model can be evaluated on"
             )
+        labels: Rows = np.array(self._places(self.classes, count, namings))[self.labels]
         return labels
+
+    def label_sets_for(self, count: int, *namings: Sequence[str] | None) -> list[tuple[int, ...]]:
+        """Likewise, where a picture may have any number of labels."""
+        if self.labels is None or not any(AND in name for name in self.classes):
+            return [(label,) for label in self.labels_for(count, *namings).tolist()]
+        sets = [list(filter(None, name.split(AND))) for name in self.classes]
+        names = number([name for own in sets for name in own])[1]
+        places = dict(zip(names, self._places(names, count, namings), strict=True))
+        found = [tuple(sorted(places[name] for name in own)) for own in sets]
+        return [found[label] for label in self.labels.tolist()]
+
+    def _places(
+        self, classes: tuple[str, ...], count: int, namings: Sequence[Sequence[str] | None]
+    ) -> list[int]:
+        places = match_classes(classes, self.naming, count, [n for n in namings if n])
+        used = (
+            np.unique(self.labels).tolist()
+            if self.labels is not None and classes is self.classes
+            else range(len(classes))
+        )
+        if unknown := [classes[i] for i in used if places[i] < 0]:
+            raise PoluError(
+                f"the data has the class {unknown[0]!r}, which is not the name or number of "
+                f"exactly one of the model's {count} classes"
+            )
+        return places
 
 
 def _read(read: Callable[[Picture, str], T], item: Item) -> T:
@@ -149,7 +199,9 @@ def _read(read: Callable[[Picture, str], T], item: Item) -> T:
 
 
 def decode(items: Sequence[Item], transform: Transform) -> Pixels:
-    return np.stack([_read(transform.read, item) for item in items])
+    return np.stack(
+        [i[0] if isinstance(i[0], Ready) else _read(transform.read, i) for i in items]
+    ).view(np.ndarray)
 
 
 def number(labels: Sequence[str]) -> tuple[Rows, tuple[str, ...]]:

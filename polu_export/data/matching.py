@@ -10,6 +10,7 @@ from polu_export.util.text import some
 
 # Where the data's classes come from. Only a list of its own gives them an order.
 Naming = Literal["list", "table", "folders"]
+AND = "\x1f"  # Joins the labels of a picture that has several. Alone, it stands for none.
 
 
 def loosely(name: str) -> str:

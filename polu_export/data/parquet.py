@@ -121,7 +121,8 @@ def _columns(
         raise ValueError("it has no image column (bytes, or a struct with a 'bytes' field)")
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = info.get("info", {}).get("features", {})
-    named = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    kinds = {k: v.get("feature", v) for k, v in features.items() if isinstance(v, dict)}  # or lists
+    named = {header: kind["names"] for header, kind in kinds.items() if "names" in kind}
     if options.label_column:
         return image, columns.chosen(schema.names, options.label_column, "--label-column"), named
     classes = [header for header in named if not all(map(split_of, named[header]))]
@@ -143,7 +144,9 @@ def _holds_images(kind: pa.DataType) -> bool:
 
 
 def _number(values: list[object], names: list[str] | None) -> tuple[Rows | None, tuple[str, ...]]:
-    values = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
+    if any(isinstance(value, list) for value in values):
+        spelled = ([names[i] for i in v] if names and isinstance(v, list) else v for v in values)
+        return number([columns.one_label(value) for value in spelled])
     if all(value in (None, -1) for value in values):  # How Hugging Face marks withheld labels.
         return None, ()
     if all(isinstance(value, str) for value in values):

@@ -8,6 +8,11 @@ from polu_export.data.transform import to_unit_range
 from polu_export.util.arrays import Array, Floats
 
 
+def for_layers(inputs: Floats) -> Floats:
+    """The few of them on which every layer is compared."""
+    return inputs[: max(1, 4 * 3 * 32 * 32 // inputs[0].size)]
+
+
 def synthetic_inputs(shape: tuple[int, ...], seed: int = 0) -> Floats:
     """32 inputs in 0 to 1, or as few as 3 when they are large.
 

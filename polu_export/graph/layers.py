@@ -4,7 +4,12 @@ A layer is a value of `model.onnx`. A faster file may hold the same value under 
 channels last under the name plus `NHWC`, as 8-bit codes, or not at all.
 """
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 import msgspec
+
+from polu_export.util.arrays import Array
 
 LAYERS_KEY = "polu.layers"
 VARIANT_KEY = "polu.variant"
@@ -21,6 +26,13 @@ class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
     offset: tuple[float, ...] = ()
     # In a lossy file: whether more than the rounding of the output sets this layer apart.
     lossy: bool = False
+
+
+class Noise(NamedTuple):
+    """What an integer file's rounding steps can add to the values of its float graph."""
+
+    graph: Any  # an `onnx.ModelProto`
+    deviations: Mapping[str, Array]  # each broadcasts against its value
 
 
 def encode_layers(layers: list[Layer]) -> str:

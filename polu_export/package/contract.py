@@ -10,11 +10,12 @@ from polu_export.data.class_names import Classes
 from polu_export.data.dataset import Dataset, Rows
 from polu_export.data.transform import Pixels, Transform, to_unit_range
 from polu_export.errors import PoluError
-from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
+from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
 
 CONTRACT_KEY = "polu.contract"  # under which each model file holds it too
 LUMA = (0.299, 0.587, 0.114)
 _LEAST_COSINE = 0.99
+_SLACK = 0.01
 
 Task = Literal["classes", "binary", "multi-label", "features"]
 Values = Literal["logits", "probabilities", "log-probabilities"]
@@ -55,6 +56,12 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
         return 2 if self.task == "binary" else self.output_shape[0]
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Of the classes, which are their numbers if they have none."""
+        count = 0 if self.task == "features" else self.class_count
+        return self.classes or tuple(map(str, range(count)))
+
+    @property
     def named_classes(self) -> Classes | None:
         return Classes(self.classes, self.class_ids) if self.classes else None
 
@@ -85,7 +92,10 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
 
     def require_classes(self) -> None:
         if self.task == "features":
-            raise PoluError(f"the network gives {list(self.output_shape)} features, not classes")
+            raise PoluError(
+                f"the network gives {list(self.output_shape)} features, not classes: the command "
+                "`predict` and `Predictor.embed` give them"
+            )
 
     def to_floats(self, pixels: Pixels) -> Floats:
         """A batch of RGB bytes as the network itself takes it."""
@@ -96,6 +106,18 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
             (to_unit_range(pixels) * luma).sum(axis=1, keepdims=len(self.shape) == 3).clip(0, 1)
         )
         return grey
+
+    def to_pixels(self, floats: Array) -> Pixels:
+        """Bytes, from floats in 0 to 1 or from those that the network is given once scaled."""
+        self.for_pictures()
+        if not (floats.min() >= -_SLACK and floats.max() <= 1 + _SLACK):
+            floats = floats[:, ::-1] if self.bgr else floats
+            mean, std = (per_channel(v, floats.ndim) for v in (self.mean or 0, self.std or 1))
+            floats = floats * std + mean
+        if not (floats.min() >= -_SLACK and floats.max() <= 1 + _SLACK):
+            raise PoluError("the data must be pixels in 0 to 1, or be scaled by --mean and --std")
+        pixels: Pixels = np.rint(floats.clip(0, 1) * 255).astype(np.uint8)
+        return pixels
 
     def encode(self, floats: Floats) -> Array:
         """The network's input as the files take it."""
@@ -153,6 +175,11 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     def labels_of(self, dataset: Dataset) -> Rows:
         self.require_classes()
         return dataset.labels_for(self.class_count, self.classes, self.class_ids)
+
+    def label_sets_of(self, dataset: Dataset) -> list[tuple[int, ...]]:
+        if self.task != "multi-label":
+            return [(label,) for label in self.labels_of(dataset).tolist()]
+        return dataset.label_sets_for(self.class_count, self.classes, self.class_ids)
 
     @property
     def _half(self) -> float:

@@ -42,6 +42,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     architecture: dict[str, Any] | None  # None for a network that is not ours
     near_misses: tuple[str, ...]
     files: dict[str, File]
+    top1: float | None = None  # of the exact files, on the labelled images of the export
     accuracy: dict[str, LossyResult] = {}  # of each lossy file that was judged on images, by key
     parity: Report
 

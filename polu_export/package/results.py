@@ -2,6 +2,10 @@
 
 import msgspec
 
+from polu_export.util.text import some
+
+_NO_TEST = "pictures that the model may have been trained on"
+
 
 class Limits(msgspec.Struct, frozen=True):
     """Bounds on each input's largest output error: on their median, and on the worst of them."""
@@ -18,6 +22,7 @@ class LogitResult(msgspec.Struct, frozen=True):
     largest: float
     limits: Limits | None = None  # None for a lossy file on real images, which is judged by answer
     least_agreement: float = 0.0
+    fault: str | None = None  # why a lossy file is past its budget
 
     @property
     def problem(self) -> str | None:
@@ -27,6 +32,8 @@ class LogitResult(msgspec.Struct, frozen=True):
             found = f"largest logit error {self.largest:.2g} is above {self.limits.largest:.2g}"
         elif self.agreement < self.least_agreement:
             found = f"agreement {self.agreement:.2f}% is below {self.least_agreement:.2f}%"
+        elif self.fault:
+            found = f"it {self.fault}"
         elif not self.largest < float("inf"):
             found = "non-finite logits"
         else:
@@ -57,20 +64,30 @@ class LossyResult(msgspec.Struct, frozen=True):
     # The layers that were left more exact to meet the budget.
     kept_in_float: tuple[str, ...] = ()
     kept_in_16_bits: tuple[str, ...] = ()
+    # The estimated loss in points, and its 90% interval. Formats 1 and 2 have only the counts.
+    loss: float | None = None
+    interval: tuple[float, float] | None = None
+    pictures: str | None = None  # `held-out` or `validation`, if they are known to be
+    fault: str | None = None  # why it is past its budget
 
     @property
     def drop(self) -> float:
-        """Without labels, every changed answer counts as lost."""
+        if self.loss is not None:
+            return self.loss
         if self.float_top1 is None or self.top1 is None:
             return round(100 - self.agreement, 6)
         return round(self.float_top1 - self.top1, 6)
 
     def describe(self) -> str:
-        parts = [f"same answer as float on {self.agreement:.2f}% of {self.images} held-out images"]
+        pictures = f"{self.pictures} pictures" if self.pictures else _NO_TEST
+        parts = [f"same answer as float on {self.agreement:.2f}% of {self.images} {pictures}"]
         if self.float_top1 is not None:
             parts.insert(0, f"top-1 {self.top1:.2f}% against {self.float_top1:.2f}% in float")
+        if self.interval:
+            low, high = self.interval
+            parts.insert(0, f"estimated loss {self.loss:.2f} points ({low:.2f} to {high:.2f})")
         for form, layers in (("float", self.kept_in_float), ("16 bits", self.kept_in_16_bits)):
-            parts += [f"kept in {form}: {', '.join(layers)}"] * bool(layers)
+            parts += [f"kept in {form}: {some(layers, 8)}"] * bool(layers)
         return "; ".join(parts)
 
 

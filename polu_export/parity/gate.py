@@ -11,7 +11,9 @@ import msgspec
 import numpy as np
 
 from polu_export.data.dataset import Dataset
+from polu_export.data.synthetic import for_layers
 from polu_export.errors import explained
+from polu_export.graph.layers import Noise
 from polu_export.graph.protos import weights_aside, without_bytes_input
 from polu_export.package.artifacts import MAX_DROP, PLAIN, Artifact
 from polu_export.package.contract import Contract
@@ -27,13 +29,13 @@ from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Level, Session
 from polu_export.runtime.engine import AnyBatch, Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
+from polu_export.runtime.loss import judge
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
 _REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
 _EMULATED_INPUTS = 3
 _ONE_SIZE = "the network can be exported at only one size, so drop --dynamic-size"
-_LAYER_VALUES = 4 * 3 * 32 * 32
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Gate:
         goldens: Goldens,
         accuracy: LossyResult | None = None,
         recorded: FileResult | None = None,
+        noise: Noise | None = None,
     ) -> FileResult:
         """`recorded` is the file's result at export. Without it, this is the export."""
         start, defect = time.perf_counter(), None
@@ -83,7 +86,9 @@ class Gate:
             if self.real:
                 logits.append(self._on_real_images(artifact, content, self.real, accuracy))
             if artifact.layers and not self.reference.quantized:
-                layers, defect = self._by_layer(artifact, content, goldens[MAIN].inputs, recorded)
+                layers, defect = self._by_layer(
+                    artifact, content, goldens[MAIN].inputs, recorded, noise
+                )
         digest, seconds = hashlib.sha256(content).hexdigest(), time.perf_counter() - start
         return FileResult(artifact.name, tuple(logits), layers, defect, digest, round(seconds, 3))
 
@@ -126,15 +131,25 @@ class Gate:
             actual = run_dataset(engine, real.dataset, self.contract, f"Checking {artifact.name}")
         if not artifact.lossy:
             return self.compare("data", actual, real.logits, real.some)
-        # As many changed answers as at export, plus the budget, plus what chance allows.
-        accuracy = accuracy or LossyResult(0, 100, None, None, MAX_DROP)
-        rate = min(1.0, (100 - accuracy.agreement + accuracy.max_drop) / 100)
-        allowed = rate + (4 * math.sqrt(rate * len(actual)) + 1) / len(actual)
         result = compare_logits("data", actual, real.logits, None, self.contract)
-        return msgspec.structs.replace(result, least_agreement=100 * (1 - allowed))
+        if accuracy and accuracy.loss is None:
+            # It was exported by its count of changed answers: as many, the budget, and chance.
+            rate = min(1.0, (100 - accuracy.agreement + accuracy.max_drop) / 100)
+            allowed = rate + (4 * math.sqrt(rate * len(actual)) + 1) / len(actual)
+            return msgspec.structs.replace(result, least_agreement=100 * (1 - allowed))
+        if result.problem:
+            return result
+        budget = accuracy.max_drop if accuracy else MAX_DROP
+        found = judge(actual, real.logits, self.contract, budget, benefit_of_doubt=True)
+        return msgspec.structs.replace(result, fault=found.fault)
 
     def _by_layer(
-        self, artifact: Artifact, content: bytes, inputs: Floats, recorded: FileResult | None
+        self,
+        artifact: Artifact,
+        content: bytes,
+        inputs: Floats,
+        recorded: FileResult | None,
+        noise: Noise | None,
     ) -> tuple[tuple[LayerResult, ...], str | None]:
         with ExitStack() as stack:
             file: Exposed
@@ -148,9 +163,9 @@ class Gate:
             defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
             if defect or not self.reference.layers:
                 return (), defect
-            own = inputs[: max(1, _LAYER_VALUES // inputs[0].size)]
+            own = for_layers(inputs)
             x = np.resize(own, (self.reference.batch or len(own), *own.shape[1:]))
-            allowances = {r.name: r.limit for r in recorded.layers} if recorded else None
+            allowances = {r.name: r.limit for r in recorded.layers} if recorded else noise or {}
             encoded = self.contract.encode(x)
             results, shapes = judge_layers(
                 file, encoded, x, self.reference, allowances, artifact.weight_error

@@ -10,16 +10,17 @@ from string import ascii_lowercase
 
 import numpy as np
 
-from polu_export.graph.layers import Layer
+from polu_export.graph.layers import Layer, Noise
 from polu_export.package.results import LayerResult
 from polu_export.parity.exposed import Exposed, Values, dequantize
 from polu_export.parity.logits import MARGIN
 from polu_export.parity.reference import LayerReference, Reference, graph_reference, renamed
-from polu_export.parity.rounding import HALF_STEP, shaken
+from polu_export.parity.rounding import HALF_STEP, noisy, shaken
 from polu_export.util.arrays import Array, Floats, per_channel
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4
+_ROUGH = 2e-3  # An integer file may compute PoLU to four digits, and keep constants in float16.
 # A layer of zeros counts as this large, since PoLU in plain operators may give 2e-35 for 0.
 _LEAST_POWER = 1e-28**2
 _GROUP_VALUES, _FEW = 2**24, 32
@@ -32,18 +33,23 @@ def judge_layers(
     encoded: Array,
     x: Floats,
     reference: Reference,
-    allowances: Mapping[str, float] | None,
+    allowances: Mapping[str, float] | Noise,
     weight_error: float = 0,
 ) -> tuple[tuple[LayerResult, ...], dict[str, tuple[int, ...]]]:
     """Each layer's result and shape. `encoded` is the input `x` as the file takes it.
 
-    Lossy layers are held to `allowances` or, with None, set their own.
+    Lossy layers are held to `allowances`, or to what that noise gives them.
     """
     assert reference.layers
     if reference.names is not None:
         file.keep(reference.names)
     actual = file.read(encoded)
     errors = _measure(file, actual, encoded, x, renamed(reference.layers, reference.names))
+    if isinstance(allowances, Noise):
+        lossy = [layer.name for layer in file.layers if layer.lossy and layer.name in file.held]
+        exact, rounded = map(graph_reference, (allowances.graph, noisy(allowances)))
+        limits = _rounding_limits(file, actual, encoded, x, lossy, exact, rounded)
+        allowances = {name: _ROUGH + float(found.max()) for name, found in limits.items()}
     results = _results(file, errors, allowances, weight_error, {})
     if (over := [r.name for r in results if not r.passed]) and reference.graph:
         graph, own = reference.graph.load(), reference.graph.names
@@ -135,7 +141,7 @@ def _rounding_limits(
 def _results(
     file: Exposed,
     errors: Errors,
-    allowances: Mapping[str, float] | None,
+    allowances: Mapping[str, float],
     weight_error: float,
     rounding: Errors,
 ) -> tuple[LayerResult, ...]:
@@ -143,9 +149,7 @@ def _results(
     for layer, skipped in steps(file.layers, file.held):
         found = errors[layer.name]
         limit = ACTIVATION_LIMIT if layer.activation and not skipped else LIMIT + weight_error
-        if layer.lossy and allowances is None:
-            limit += 1.5 * found.max() + 2e-3 if found.max() < np.inf else 0
-        elif layer.lossy and allowances:
+        if layer.lossy:
             limit = allowances.get(layer.name, limit)
         found, limits = np.broadcast_arrays(found, np.maximum(limit, rounding.get(layer.name, 0)))
         worst, includes = int((found / limits).argmax()), tuple(part.name for part in skipped)

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from polu_export.graph.layers import Noise
 from polu_export.graph.protos import cut
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import AnyBatch
@@ -66,6 +67,24 @@ def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
     return result
 
 
+def noisy(noise: Noise) -> onnx.ModelProto:
+    """A copy of the graph that adds this noise to its values, under the same names."""
+    result = onnx.ModelProto()
+    result.CopyFrom(noise.graph)
+    shaker = _Shaker(result.graph)
+    del result.graph.node[:]
+    for node in noise.graph.graph.node:
+        result.graph.node.append(node)
+        if (name := node.output[0]) in noise.deviations:
+            exact = result.graph.node[-1].output[0] = shaker.name()
+            size = numpy_helper.from_array(noise.deviations[name].astype(np.float32))
+            error = shaker.add(
+                "Mul", shaker.noise(exact, 3**0.5), shaker.add("Constant", value=size)
+            )
+            shaker.add("Add", exact, error, output=name)
+    return result
+
+
 class _Shaker:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph, self._numbers = graph, count()
@@ -79,14 +98,14 @@ class _Shaker:
         return output
 
     def moved(self, value: str, step: float) -> str:
-        return self.add("Add", value, self.add("Mul", value, self._noise(value, step)))
+        return self.add("Add", value, self.add("Mul", value, self.noise(value, step)))
 
     def error_of(self, node: onnx.NodeProto) -> str:
         x, y = node.input[0], node.output[0]
         if node.op_type in _FROM_ONE:
-            return self._noise(y, STEP)
+            return self.noise(y, STEP)
         if node.op_type in _FROM_ONE_TIMES_X:
-            return self.add("Mul", x, self._noise(y, STEP))
+            return self.add("Mul", x, self.noise(y, STEP))
         if node.op_type in _REDUCING:
             terms = self.add("Div", self._count("Size", x), self._count("Size", y))
         elif node.op_type == "Conv":
@@ -94,7 +113,7 @@ class _Shaker:
         else:
             terms = self._side(x, -1)
         return self.add(
-            "Mul", self.add("Mul", y, self._noise(y, _ADDITION)), self.add("Sqrt", terms)
+            "Mul", self.add("Mul", y, self.noise(y, _ADDITION)), self.add("Sqrt", terms)
         )
 
     def _side(self, value: str, axis: int) -> str:
@@ -104,7 +123,7 @@ class _Shaker:
     def _count(self, op_type: str, value: str) -> str:
         return self.add("Cast", self.add(op_type, value), to=onnx.TensorProto.FLOAT)
 
-    def _noise(self, like: str, step: float) -> str:
+    def noise(self, like: str, step: float) -> str:
         seed = float(next(self._numbers))
         return self.add("RandomUniformLike", like, low=-step, high=step, seed=seed)
 

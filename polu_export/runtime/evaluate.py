@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
 from polu_export.data.dataset import Dataset, Item, decode
@@ -10,15 +9,6 @@ from polu_export.package.contract import Contract
 from polu_export.runtime.engine import Engine
 from polu_export.util.arrays import Array, Floats, Runner
 from polu_export.util.progress import progress
-
-_NO_TEST = "these images are not a test split, so the model may have been trained on them"
-
-
-class Accuracy(msgspec.Struct, frozen=True, omit_defaults=True):
-    images: int
-    top1: float  # percent
-    top5: float
-    warning: str | None = None
 
 
 def stream_outputs(
@@ -46,14 +36,3 @@ def top_classes(outputs: Floats, contract: Contract, count: int) -> Array:
         best: Array = scores.argmax(axis=1)[:, None]
         return best
     return np.argsort(-scores, axis=1, kind="stable")[:, :count].copy()
-
-
-def accuracy(engine: Engine, dataset: Dataset, contract: Contract) -> Accuracy:
-    contract.for_pictures()
-    labels, best = contract.labels_of(dataset), []
-    for outputs in stream_outputs(engine, dataset, contract, "Evaluating"):
-        contract.require_finite(outputs)
-        best.append(top_classes(outputs, contract, 5))
-    hits = np.concatenate(best) == labels[:, None]
-    top1, top5 = (float(100 * hit.mean()) for hit in (hits[:, 0], hits.any(axis=1)))
-    return Accuracy(len(labels), top1, top5, None if dataset.split else _NO_TEST)

@@ -46,8 +46,7 @@ class Predictor:
         refuse_rest(options)
         opened, artifact = open_artifact(package, file)
         self.file, self.contract = artifact.name, opened.manifest.contract
-        count = 0 if self.contract.task == "features" else self.contract.class_count
-        self.classes = self.contract.classes or tuple(map(str, range(count)))
+        self.classes = self.contract.names
         self._path = opened.folder.absolute() / artifact.name
         self._sha256 = opened.manifest.files[artifact.name].sha256
         self._any_size = self.contract.dynamic_size and artifact.layers == "graph"
@@ -108,6 +107,18 @@ class Predictor:
         )
         return (result for chunk in chunks for result in chunk)
 
+    def embed(self, picture: Picture) -> Floats:
+        """The network's own output for one picture: features, a map or numbers."""
+        (result,) = self._outputs([picture], self._engine)
+        if isinstance(result, PoluError):
+            raise result
+        return result
+
+    def embed_many(self, pictures: Iterable[Picture]) -> Iterator[Floats | PoluError]:
+        """For each picture in turn, its output or the reason that it has none."""
+        chunks = self._engine.stream(self._outputs, pictures, self.contract.for_pictures().chunk)
+        return (result for chunk in chunks for result in chunk)
+
     def _require_pictures(self, top: int) -> None:
         self.contract.for_pictures()
         self.contract.require_classes()
@@ -115,8 +126,20 @@ class Predictor:
             raise PoluError(f"top must be at least 1, not {top}")
 
     def _classify(self, pictures: list[Picture], run: Runner, top: int) -> list[Result]:
+        found = self._outputs(pictures, run)
+        answers: Iterator[list[Prediction]] = iter(())
+        if rows := [row for row in found if not isinstance(row, PoluError)]:
+            best = top_classes(outputs := np.stack(rows), self.contract, top)
+            chances = np.take_along_axis(self.contract.probabilities(outputs), best, axis=1)
+            answers = (
+                [Prediction(i, self.classes[i], p) for i, p in zip(indices, odds, strict=True)]
+                for indices, odds in zip(best.tolist(), chances.tolist(), strict=True)
+            )
+        return [row if isinstance(row, PoluError) else next(answers) for row in found]
+
+    def _outputs(self, pictures: list[Picture], run: Runner) -> list[Floats | PoluError]:
         contract, transform = self.contract, self.contract.for_pictures()
-        results: dict[int, Result] = {}
+        results: dict[int, Floats | PoluError] = {}
         read: dict[int, Pixels] = {}
         for i, picture in enumerate(pictures):
             try:
@@ -125,12 +148,7 @@ class Predictor:
                 results[i] = error
         if read:
             outputs = run(contract.from_pixels(np.stack(list(read.values()))))
-            best = top_classes(outputs, contract, top)
-            with np.errstate(invalid="ignore", over="ignore"):
-                chances = np.take_along_axis(contract.probabilities(outputs), best, axis=1)
-            for i, indices, odds in zip(read, best.tolist(), chances.tolist(), strict=True):
-                pairs = zip(indices, odds, strict=True)
-                results[i] = [Prediction(index, self.classes[index], p) for index, p in pairs]
+            results.update(zip(read, outputs, strict=True))
             if not np.isfinite(outputs).all():
                 for i, row in zip(read, outputs, strict=True):
                     named = isinstance(pictures[i], str | os.PathLike)

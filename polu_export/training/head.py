@@ -18,7 +18,7 @@ from polu_export.training.objective import Objective
 _NEAR, _FAR = (1.5, 20.0), (0.0, 3.0)
 _FOLDS = 5
 _CHANCE = 0.02  # A smaller lead in so few images is chance, and what the source knew then wins.
-_TEMPER_FACTORS = [2 ** (-i / 8) for i in range(41)]
+_FACTORS, _SOFTER = [2 ** (i / 8) for i in range(-40, 25)], slice(41)
 
 
 class Pooled(nn.Module):
@@ -64,13 +64,46 @@ def temper_head(objective: Objective, batches: Sequence[Tensor]) -> None:
     def logits() -> Tensor:
         return torch.cat([objective.logits(x) for x in batches])
 
-    before, last = logits(), last_layer(objective.model, batches[0])
-    labels = before.argmax(1)  # Its own answers: being wrong is for training to mend.
-    factor = min(_TEMPER_FACTORS, key=lambda factor: objective.loss(factor * before, labels).item())
+    labels = logits().argmax(1)  # Its own answers: being wrong is for training to mend.
+    last = last_layer(objective.model, batches[0])
+    _scale_head(last, logits, lambda found: objective.loss(found, labels), _FACTORS[_SOFTER])
+
+
+@torch.no_grad()
+def calibrate_head(
+    objective: Objective, batches: Callable[[], Iterable[tuple[Tensor, Tensor]]]
+) -> None:
+    """Scale the last layer so that its probabilities fit these pictures. No answer changes."""
+    set_mode(objective, training=False)
+    labels = torch.cat([own for _, own in batches()])
+
+    def logits() -> Tensor:
+        return torch.cat([objective.logits(objective.floats(pixels)) for pixels, _ in batches()])
+
+    def loss(found: Tensor) -> Tensor:
+        # As Platt does: a few pictures that are all right do not show that every one will be.
+        doubt = found.shape[1] / (found.shape[1] - 1) / (len(labels) + 2)
+        return functional.cross_entropy(found, labels, label_smoothing=min(doubt, 1))
+
+    last = last_layer(objective.model, objective.floats(next(iter(batches()))[0]))
+    _scale_head(last, logits, loss, _FACTORS)
+
+
+def _scale_head(
+    last: _LastLayer,
+    logits: Callable[[], Tensor],
+    loss: Callable[[Tensor], Tensor],
+    factors: Sequence[float],
+) -> None:
+    before = logits()
+    factor = min(factors, key=lambda factor: loss(factor * before).item())
     saved = {p: p.clone() for p in (last.weight, last.bias) if p is not None}
     for parameter in saved:
         parameter.mul_(factor)
-    if objective.loss(logits(), labels) > objective.loss(before, labels):  # A norm may follow it.
+    after = logits()
+    # A norm or an activation may follow the layer, and then does not pass the factor on.
+    passed_on = (after.softmax(1) - (factor * before).softmax(1)).abs().mean(0).sum() < 0.05
+    if not passed_on or loss(after) > loss(before):
         for parameter, value in saved.items():
             parameter.copy_(value)
 

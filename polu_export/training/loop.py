@@ -8,11 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from polu_export.errors import PoluError
+from polu_export.models.copying import copy_module
+from polu_export.training.curves import draw_curves
 from polu_export.training.hardware import Hardware
+from polu_export.training.head import calibrate_head
 from polu_export.training.images import Images
-from polu_export.training.run import BEST, LAST, Epoch, write_metrics
+from polu_export.training.objective import Objective
+from polu_export.training.run import BEST, CURVES, LAST, Epoch, write_metrics
 from polu_export.training.saving import State, save_best, save_last
 from polu_export.training.settings import Settings
 from polu_export.training.step import Stepper
@@ -55,6 +60,8 @@ class Loop:
                 self._end_epoch(order)
                 if leader:
                     report(state.history[-1])
+        if leader:
+            draw_curves(self.folder / CURVES, state.history)
         return state.history
 
     def _seed(self, *key: int) -> int:
@@ -123,10 +130,20 @@ class Loop:
         self._tick()
         # LAST goes last: a run killed before it repeats these steps and writes the same files.
         if best:
-            save_best(self.folder / BEST, model, self.settings)
+            save_best(self.folder / BEST, self._result(), self.settings)
         write_metrics(self.folder, self.state.history)
         save_last(self.folder / LAST, self.stepper, self.settings, self.state)
         self._saved_at = time.monotonic()
+
+    def _result(self) -> nn.Module:
+        """The network as it is kept, while training goes on with its own."""
+        trained, rows = self.stepper.objective, torch.arange(len(self.validation))
+        if not self.settings.calibrate:
+            return trained.model
+        objective = Objective(copy_module(trained.model), self.settings, trained.in_bfloat16)
+        objective.layout = trained.layout
+        calibrate_head(objective, lambda: self.validation.batches(rows, self.batch))
+        return objective.model
 
     def _diverged(self, what: str) -> DivergedError:
         network = self.settings.architecture

@@ -27,6 +27,7 @@ def plan(data: DataSource, **options: Any) -> Settings:
     dataset = data.open("train")
     if len(dataset.classes) < 2 or len(np.unique(dataset.labels)) < 2 or len(dataset) < 4:  # type: ignore[arg-type]
         raise PoluError(f"{data} needs at least four labelled images, in at least two classes")
+    dataset.labels_for(len(dataset.classes), dataset.classes)  # Each picture must have one.
     if options.get("activation", "polu") != "polu" and options.keys() & _POLU_OPTIONS:
         raise PoluError("the variant, exponent and slope options apply only to --activation polu")
     init, hints = options.pop("init", None), take(Hints, options)

@@ -49,5 +49,6 @@ RECIPES: dict[str, dict[str, Any]] = {
         "shift": 2,
         "freeze_norms": True,
         "leeway": 1.0,
+        "calibrate": True,
     },
 }

@@ -16,7 +16,7 @@ from polu_export.training.settings import Settings
 from polu_export.util.files import scratch_name, write_text
 
 SETTINGS, BEST, LAST, METRICS = "settings.json", "model.pt", "last.pt", "metrics.csv"
-SOURCE = "source"
+SOURCE, CURVES = "source", "curves.png"
 RUNS = Path("runs")
 _PUBLISHED_FILES = ("*.json", "model*.safetensors", "pytorch_model*.bin")
 

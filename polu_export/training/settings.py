@@ -46,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     trim: int = 0  # how much smaller a NIN's crops are early in the run, likewise
     freeze_norms: bool = False  # whether batch norm keeps the statistics that it came with
     leeway: float = 0.0  # the standard errors by which a later epoch may trail and still be kept
+    calibrate: bool = False  # whether the result's probabilities are fitted on validation
     augment: bool = True
     flip: bool = True  # whether augmentation mirrors pictures
     # Where the validation pictures come from. Runs of formats 1 and 2 drew them from all classes.

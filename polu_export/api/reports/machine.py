@@ -10,6 +10,7 @@ import msgspec
 
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.package.results import FileResult, Report
+from polu_export.runtime.release import Comparison
 from polu_export.util.files import write_text
 from polu_export.util.text import printable
 
@@ -50,6 +51,17 @@ def write_junit(path: Path, report: Report) -> None:
         _case(suite, file.name, file.seconds, "failure", file.problem, _details(file))
     for name, reason in report.skipped.items():
         _case(suite, name, 0, "skipped", reason)
+    _write(path, suite)
+
+
+def write_comparison(path: Path, found: Comparison, facts: dict[str, str]) -> None:
+    suite = _suite(facts)
+    for each in (found.overall, *found.classes):
+        whole = each is found.overall
+        lost = [c for c in found.changed if c.effect == "lost"] if whole and each.worse else []
+        details = [f"{c.image} is {c.label}; was {c.old}, now {c.new}" for c in lost[:100]]
+        name = "all classes" if whole else f"class {each.name}"
+        _case(suite, name, 0, "failure", each.describe() if each.worse else None, details, "eval")
     _write(path, suite)
 
 
@@ -95,9 +107,10 @@ def _case(
     kind: str,
     message: str | None,
     details: list[str] | None = None,
+    group: str = "parity",
 ) -> None:
     case = SubElement(
-        suite, "testcase", classname="parity", name=printable(name), time=f"{seconds:.3f}"
+        suite, "testcase", classname=group, name=printable(name), time=f"{seconds:.3f}"
     )
     if message:
         text = "\n".join(map(printable, dict.fromkeys([message, *(details or ())])))

@@ -1,18 +1,14 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
 import math
-from importlib.resources import files
 from pathlib import Path
-
-import jinja2
 
 from polu_export.api.bench import Timing, bench
 from polu_export.api.inspect import describe
-from polu_export.api.reports.machine import MARK
+from polu_export.api.reports.html import write_html
 from polu_export.api.reports.summary import HEADER, summary_rows
 from polu_export.package.read import is_in_package, open_package
 from polu_export.package.results import Report
-from polu_export.util.files import write_text
 
 _LOWEST, _DECADES = -9, 9  # the error bars' logarithmic scale
 
@@ -35,9 +31,9 @@ def write_page(
             timings, _ = bench(folder, files=names, threads=threads, provider=report.provider)
     lossy = {a.name: manifest.accuracy.get(a.key) for a in manifest.artifacts} if manifest else {}
     layered = [file for file in report.files if file.layers]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = files(__package__).joinpath("page.html").read_text("utf-8")
-    page = environment.from_string(template).render(
+    write_html(
+        path,
+        "page.html",
         report=report,
         manifest=manifest,
         description=description,
@@ -52,4 +48,3 @@ def write_page(
         ),
         timings={timing.file: timing for timing in timings},
     )
-    write_text(path, f"<!doctype html>{MARK}\n{page}")

@@ -11,7 +11,6 @@ from polu_export.compiler.fast import (
     pooling,
     winograd,
 )
-from polu_export.graph.quantized import is_quantized
 from polu_export.graph.rules import rewrites, transformed
 
 POOL_FIRST = rewrites(pooling.MaxPoolFirst)
@@ -37,6 +36,4 @@ FAST = (
 
 def make_fast(model: ir.Model, compact: bool = False) -> ir.Model:
     """With `compact`, no kernel grows."""
-    if is_quantized(model.graph):
-        return model.clone()
     return transformed(model, [step for step in FAST if not (compact and step is WINOGRAD)])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.compiler.linear import linear_weights
+from polu_export.compiler.linear import Linear
 from polu_export.graph.tools import channel_values, constant, item_shape
 from polu_export.util.arrays import Array
 from polu_ops import OP_TYPE, reference
@@ -45,6 +45,8 @@ def is_rectifier(node: ir.Node) -> bool:
     return bool(low == 0 and high is not None and high > 0)
 
 
-def is_quantizable(node: ir.Node) -> bool:
-    """The layer that gives the logits is not: eight bits would make ties between classes."""
-    return linear_weights(node) is not None and not node.outputs[0].is_graph_output()
+def gives_codes(layer: Linear) -> bool:
+    """A dense layer gives floats, which are more exact, unless a table follows it."""
+    after = layer.node.outputs[0].consumers()
+    tabled = layer.axis == 1 and any(activation_of(n) and not is_rectifier(n) for n in after)
+    return layer.node.op_type == "Conv" or tabled

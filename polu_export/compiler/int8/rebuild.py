@@ -1,6 +1,7 @@
 """Rebuilding a float graph in int8, node by node."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -8,52 +9,81 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import TapeBuilder
 
-from polu_export.compiler.calibrate import Range
 from polu_export.compiler.fast import make_fast
-from polu_export.compiler.int8.convolution import convolve
-from polu_export.compiler.int8.operators import activation_of, is_rectifier
+from polu_export.compiler.int8.operators import activation_of, gives_codes, is_rectifier
+from polu_export.compiler.int8.products import convolve, multiply, widen
 from polu_export.compiler.int8.tables import look_up
 from polu_export.compiler.int8.values import Values
+from polu_export.compiler.integers import Integers, readers
+from polu_export.compiler.linear import Linear
 from polu_export.compiler.quantization import Quantization
+from polu_export.compiler.rounding import weight_steps
 from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_layers
-from polu_export.graph.tools import item_shape, set_input_shape, tidy
+from polu_export.graph.tools import item_shape, literal, reshape, set_input_shape, tidy
+from polu_export.util.arrays import Array
 
 
 def build_int8(
     model: ir.Model,
-    ranges: dict[str, Range],
+    integers: Integers,
     layers: Collection[str],
+    stored: Collection[str] = (),
     compact: bool = False,
     free_input: ir.Shape | None = None,
-) -> ir.Model:
-    """A copy of `model` with the linear layers named in `layers` in int8.
+) -> tuple[ir.Model, dict[str, Array]]:
+    """A copy that computes `layers` in int8, and the most noise that each of them then has.
 
-    With `free_input`, the sizes in `model` are only an example, and the copy takes that shape.
+    The `stored` layers have 8-bit weights and compute in float. With `free_input`, the sizes in
+    `model` are only an example, and the copy takes that shape.
     """
-    model, builder = model.clone(), _Builder(Values(ranges), layers, free_input is None)
+    model, builder = model.clone(), _Builder(Values(integers), layers, stored, free_input is None)
     for node in list(model.graph):
         builder.convert(op := TapeBuilder(), node)
         if op.nodes:
             node.prepend(op.nodes)
+    _give_output(model.graph, builder.values)
     listed = builder.describe(decode_layers(model.metadata_props[LAYERS_KEY]))
     model.metadata_props[LAYERS_KEY] = encode_layers(listed)
     tidy(model)
     if free_input is not None:
         set_input_shape(model, free_input)
-    return make_fast(model, compact)
+    return make_fast(model, compact), builder.noise
 
 
+def _give_output(graph: ir.Graph, values: Values) -> None:
+    """Codes cannot hold NaN, so the output is given the input's sum less itself."""
+    op: Any = TapeBuilder()
+    x, old = graph.inputs[0], graph.outputs[0]
+    rows = op.Flatten(x)
+    total = op.ReduceSum(rows, literal(op, [1], np.int64))
+    shaped = reshape(op, op.Sub(total, total), -1, *[1] * (len(old.shape or "..") - 1))
+    exact, name = values.as_float(op, old), old.name
+    exact.name = old.name = f"{name}@finite"
+    graph.outputs[0] = guarded = op.Add(exact, shaped)
+    guarded.name, guarded.type, guarded.shape = name, old.type, old.shape
+    graph.extend(op.nodes)
+
+
+@dataclass
 class _Builder:
     """Adds int8 nodes beside the float ones, which are then left without a consumer."""
 
-    def __init__(self, values: Values, layers: Collection[str], fixed_size: bool) -> None:
-        self.values, self.layers, self.fixed_size = values, layers, fixed_size
-        self.exact: set[str] = set()
+    values: Values
+    layers: Collection[str]
+    stored: Collection[str]
+    fixed_size: bool
+    exact: set[str] = field(default_factory=set)
+    noise: dict[str, Array] = field(default_factory=dict)
 
     def convert(self, op: Any, node: ir.Node) -> None:
         values, x, y = self.values, node.inputs[0], node.outputs[0]
-        if x and y.name in self.layers:
-            self._linear(op, node, x, y)
+        if x and y.name in self.layers and (layer := Linear.of(node)):
+            self._linear(op, layer, x, y)
+        elif x and y.name in self.stored and (layer := Linear.of(node)):
+            scale = values.integers.codes_for(layer.source, [layer], free=True).scale
+            floats, step = widen(op, layer, values.as_float(op, x), scale, values.integers)
+            values.replace_by_floats(y, floats)
+            self._note(layer, scale, step)
         elif x and activation_of(node) and self._wants_table(x, y):
             self._activation(op, node, x, y)
         elif x and node.op_type == "MaxPool" and values.comes_as_codes(x) and not node.outputs[1:]:
@@ -79,11 +109,7 @@ class _Builder:
         ]
 
     def _feeds_int8(self, value: ir.Value) -> bool:
-        return any(
-            node.outputs[0].name in self.layers
-            or (node.op_type == "MaxPool" and self._feeds_int8(node.outputs[0]))
-            for node in value.consumers()
-        )
+        return any(layer.name in self.layers for layer in readers(value))
 
     def _reaches_table(self, node: ir.Node) -> bool:
         """Directly, or through a pool or a sum. A rectifier needs no table."""
@@ -97,16 +123,37 @@ class _Builder:
         after_sum = source is not None and source.op_type == "Add" and self._feeds_int8(y)
         return not y.is_graph_output() and (self.values.comes_as_codes(x) or after_sum)
 
-    def _linear(self, op: Any, node: ir.Node, x: ir.Value, y: ir.Value) -> None:
+    def _codes_for(self, value: ir.Value) -> Quantization:
+        """onnxruntime takes five times as long to decode with a scale for each channel."""
+        layers = [layer for layer in readers(value) if layer.name in self.layers]
+        free = all(
+            n.outputs[0].name in self.layers or n.op_type == "MaxPool" for n in value.consumers()
+        )
+        return self.values.integers.codes_for((str(value.name), 1), layers, free)
+
+    def _note(self, layer: Linear, scale: Array, step: Array) -> None:
+        self.noise[layer.name] = layer.spread(self.values.integers.noise(layer, scale, step, True))
+
+    def _linear(self, op: Any, layer: Linear, x: ir.Value, y: ir.Value) -> None:
         values, consumers = self.values, y.consumers()
+        source, integers = values.as_input(op, x, layer.axis), values.integers
+        scale = source.quantization.scale
+        if not gives_codes(layer):
+            floats, step = multiply(op, layer, source, integers)
+            values.replace_by_floats(y, floats)
+            self._note(layer, scale, step)
+            return
         if len(consumers) == 1 and is_rectifier(consumers[0]):  # The codes saturate as it does.
-            result = Quantization.uniform(values.range(consumers[0].outputs[0]))
+            result = self._codes_for(consumers[0].outputs[0])
         elif any(self._reaches_table(node) for node in consumers):
             result = Quantization.by_channel(values.range(y))
-        else:  # onnxruntime takes five times as long to decode with a scale for each channel.
-            result = Quantization.uniform(values.range(y))
-        codes = convolve(op, node, values.as_uniform(op, x), result, values.range(x).mean)
-        values.replace_by_codes(y, codes, result)
+        else:
+            result = self._codes_for(y)
+        # The offset of the result joins the bias, and must fit beside it.
+        step = np.maximum(weight_steps(layer, scale), np.abs(result.offset) * result.scale / 2**29)
+        rounded = integers.rounded(layer, scale, step)
+        values.replace_by_codes(y, convolve(op, layer, source, rounded, result), result)
+        self._note(layer, scale, step)
 
     def _activation(self, op: Any, node: ir.Node, x: ir.Value, y: ir.Value) -> None:
         values, function, shape = self.values, activation_of(node), item_shape(x)
@@ -114,7 +161,7 @@ class _Builder:
         if x not in values.replaced:
             by = Quantization.by_channel(values.range(x))
             if is_rectifier(node):
-                by = Quantization.uniform(values.range(y))
+                by = self._codes_for(y)
             values.add_codes(x, values.quantize(op, x, by), by)
         source = values.quantized[x]
         levels = source.quantization.levels()
@@ -123,8 +170,8 @@ class _Builder:
         if np.allclose(table, levels, rtol=1e-6, atol=0):
             values.replace_by_codes(y, source.codes, source.quantization)
         elif self._feeds_int8(y):
-            uniform = Quantization.uniform(values.range(y))
-            codes = look_up(op, uniform.encode(table), source.codes, shape, self.fixed_size)
-            values.replace_by_codes(y, codes, uniform)
+            result = self._codes_for(y)
+            codes = look_up(op, result.encode(table), source.codes, shape, self.fixed_size)
+            values.replace_by_codes(y, codes, result)
         else:
             values.replace_by_floats(y, look_up(op, table, source.codes, shape, self.fixed_size))

@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range
+from polu_export.compiler.fp16 import halved
+from polu_export.compiler.integers import Integers, readers
 from polu_export.compiler.quantization import Quantization, Quantized
 from polu_export.graph.tools import literal
 from polu_export.util.arrays import per_channel
@@ -14,14 +16,15 @@ from polu_export.util.arrays import per_channel
 class Values:
     """Whatever cannot take codes gets floats, so any graph works."""
 
-    def __init__(self, ranges: dict[str, Range]) -> None:
-        self.ranges = ranges
+    def __init__(self, integers: Integers) -> None:
+        self.integers = integers
         self.quantized: dict[ir.Value, Quantized] = {}
         self.replaced: set[ir.Value] = set()  # whose float node is no longer computed
         self._floats: dict[ir.Value, ir.Value] = {}
+        self._inputs: dict[tuple[ir.Value, int], Quantized] = {}
 
     def range(self, value: ir.Value) -> Range:
-        return self.ranges[str(value.name)]
+        return self.integers.ranges[str(value.name), 1]
 
     def comes_as_codes(self, value: ir.Value) -> bool:
         """A table of floats also replaces its value, but leaves no codes."""
@@ -39,19 +42,26 @@ class Values:
         floats.name, self._floats[value] = value.name, floats
         self.replaced.add(value)
 
-    def quantize(self, op: Any, x: ir.Value, quantization: Quantization) -> Any:
-        rank, x = len(x.shape or ()), self.as_float(op, x)
-        if quantization.is_uniform:
-            return op.QuantizeLinear(x, *quantization.literals(op))
-        scaled = op.Mul(x, literal(op, per_channel(1 / quantization.scale, rank)))
-        shifted = op.Add(scaled, literal(op, per_channel(quantization.offset, rank)))
+    def quantize(self, op: Any, x: ir.Value, by: Quantization, axis: int = 1) -> Any:
+        rank, x = len(x.shape or ()) if axis == 1 else 2, self.as_float(op, x)
+        if by.is_uniform:
+            return op.QuantizeLinear(x, *by.literals(op))
+        if by.has_zero:
+            scaled = op.Div(x, halved(op, per_channel(by.scale / by.scale.max(), rank)))
+            return op.QuantizeLinear(scaled, literal(op, by.scale.max()), by.literals(op)[1])
+        scaled = op.Mul(x, literal(op, per_channel(1 / by.scale, rank)))
+        shifted = op.Add(scaled, literal(op, per_channel(by.offset, rank)))
         return op.QuantizeLinear(shifted, literal(op, 1), literal(op, 0, np.uint8))
 
-    def as_uniform(self, op: Any, x: ir.Value) -> Quantized:
-        if x in self.quantized and self.quantized[x].quantization.is_uniform:
-            return self.quantized[x]
-        quantization = Quantization.uniform(self.range(x))
-        return Quantized(self.quantize(op, x, quantization), quantization)
+    def as_input(self, op: Any, x: ir.Value, axis: int) -> Quantized:
+        """As codes that a product along this axis can take."""
+        own = self.quantized.get(x)
+        if own and (own.quantization.has_zero if axis == 1 else own.quantization.is_uniform):
+            return own
+        if (x, axis) not in self._inputs:
+            by = self.integers.codes_for((str(x.name), axis), readers(x, axis), free=False)
+            self._inputs[x, axis] = Quantized(self.quantize(op, x, by, axis), by)
+        return self._inputs[x, axis]
 
     def as_float(self, op: Any, x: ir.Value) -> ir.Value:
         if x in self.replaced and x not in self._floats:

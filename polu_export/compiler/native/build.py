@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from polu_export.compiler.calibrate import Range, calibrate
+from polu_export.compiler.calibrate import calibrate
+from polu_export.compiler.integers import Integers
 from polu_export.compiler.job import Built, Job
-from polu_export.compiler.linear import linear_weights
 from polu_export.compiler.native.convolutions import Convolver
 from polu_export.compiler.native.describe import describe
 from polu_export.compiler.native.emulation import emulate, find_emulator
@@ -34,20 +34,20 @@ class Builder:
     model: ir.Model
     target: str
     tools: dict[str, Toolchain]  # for this machine, and for the target if that is another
-    ranges: dict[str, Range] | None = None
+    integers: Integers | None = None
 
-    def calibrate(self, batches: Iterable[Floats]) -> None:
+    def calibrate(self, batches: Iterable[Floats], extremes: Iterable[Floats] = ()) -> None:
         """From now on, products are in integers."""
-        inputs = (node.inputs[0] for node in self.model.graph if linear_weights(node))
-        names = [str(value.name) for value in inputs if value]
-        self.ranges = calibrate(self.model, names, (x[None] for batch in batches for x in batch))
+        singly = ((x[None] for batch in some for x in batch) for some in (batches, extremes))
+        self.integers = Integers(calibrate(self.model, (), *singly))
 
-    def read(self, spared: Collection[str] = ()) -> tuple[Node, list[str]]:
-        """The output node, and the layers that are given 8 bits."""
+    def read(self, spared: Collection[str] = ()) -> tuple[Node, Convolver]:
+        """The output node, and what has chosen each layer's form."""
         # Plain ARMv8 cannot multiply unsigned bytes by signed ones.
-        convolve = Convolver(self.job.options.compact, self.ranges, spared, self.target == "x86-64")
-        output = read_graph(self.model, self.job.contract, convolve, rough=self.ranges is not None)
-        return output, convolve.in_8_bits
+        convolve = Convolver(
+            self.job.options.compact, self.integers, spared, self.target == "x86-64"
+        )
+        return read_graph(self.model, self.job.contract, convolve, bool(self.integers)), convolve
 
     def library(self, spared: Collection[str] = (), target: str | None = None) -> bytes:
         """By default, for this machine."""
@@ -55,7 +55,7 @@ class Builder:
         values = (value for node in self.model.graph for value in node.outputs)
         ranks = {str(value.name): len(value.shape or ()) for value in values}
         layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
-        description = describe(program, contract, layers, ranks, self.ranges is not None)
+        description = describe(program, contract, layers, ranks, bool(self.integers))
         tools = self.tools[target or host_target()]
         return link(program, contract, description, tools)
 
@@ -67,7 +67,9 @@ class Builder:
             return Built(own, companions=companions)
         content = self.library(spared, self.target)
         run: Callable[..., Floats] = partial(emulate, content, self.artifact.name, contract)
-        return Built(content, None, companions, stand_in=own, emulated=partial(run, self.target))
+        return Built(
+            content, companions=companions, stand_in=own, emulated=partial(run, self.target)
+        )
 
 
 @contextmanager
@@ -90,13 +92,16 @@ def build_float(job: Job, artifact: Artifact) -> Built:
 
 def build_int(job: Job, artifact: Artifact) -> Built:
     """Past the budget, the layers that suffer most in 8 bits get 16."""
-    assert job.budget
+    budget = job.budget
+    assert budget
     with open_builder(job, artifact) as builder:
-        builder.calibrate(job.budget.batches())
-        layers = builder.read()[1]
-
-        def make(narrowed: Collection[str]) -> bytes:
-            return builder.library(set(layers) - set(narrowed))
-
-        content, result = job.budget.search(artifact, layers, len(layers), make, "kept_in_16_bits")
-        return replace(builder.finish(content, result.kept_in_16_bits), accuracy=result)
+        builder.calibrate(budget.batches(), budget.extremes())
+        layers, integers = builder.read()[1].in_8_bits, builder.integers
+        assert integers
+        noise = {layer.name: layer.spread(integers.usual_noise(layer)) for layer in layers}
+        coarse = [layer.name for layer in layers if integers.is_too_coarse(layer)]
+        content, result = budget.search(
+            artifact, builder.model, noise, coarse, len(layers), builder.library, "kept_in_16_bits"
+        )
+        built = builder.finish(content, result.kept_in_16_bits)
+        return replace(built, accuracy=result, noise=builder.read(result.kept_in_16_bits)[1].noise)

@@ -1,14 +1,14 @@
 """A convolution or a dense layer as nodes: in float32, or in 16 or 8 bits."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import onnx_ir as ir
 
 from polu_export.compiler.calibrate import Range
-from polu_export.compiler.linear import linear_weights, tap_coverage
+from polu_export.compiler.integers import Integers, readers
+from polu_export.compiler.linear import Linear
 from polu_export.compiler.native.methods import fastest
 from polu_export.compiler.native.nodes import Node, apply, compute, fixed, packed
 from polu_export.compiler.native.pools import sliding_of
@@ -24,7 +24,6 @@ from polu_export.compiler.native.specs import (
     round_up,
 )
 from polu_export.compiler.native.weights import largest_code, merge_groups, pack, round_to_shorts
-from polu_export.compiler.quantization import Quantization, mean_error, round_kernel
 from polu_export.compiler.toom_cook import transforms
 from polu_export.util.arrays import Array
 
@@ -34,7 +33,7 @@ _HEADROOM = 2  # 16 bits can afford room for images that calibration did not see
 
 @dataclass(frozen=True)
 class _Layer:
-    node: ir.Node
+    linear: Linear
     x: Node
     shape: Shape
     kernel: Array  # [outputs, inputs of a group, height, width]
@@ -45,30 +44,29 @@ class _Layer:
 
 @dataclass
 class Convolver:
-    """With `ranges`, products are in integers: in 8 bits where that is faster, unless `spared`."""
+    """With `integers`, products take 8 bits where that is faster, unless `spared`, or else 16."""
 
     compact: bool = False
-    ranges: Mapping[str, Range] | None = None
+    integers: Integers | None = None
     spared: Collection[str] = ()
     has_byte_products: bool = True
-    in_8_bits: list[str] = field(default_factory=list)  # the layers that were given them
+    in_8_bits: list[Linear] = field(default_factory=list)  # the layers that were given them
+    noise: dict[str, Array] = field(default_factory=dict)  # the most that rounding gives a value
     _coded: dict[tuple[Node, str, int, bool], Node] = field(default_factory=dict)
 
-    def __call__(self, node: ir.Node, x: Node, shape: Shape) -> Node:
-        found = linear_weights(node)
-        assert found
-        kernel = found[0].reshape(*found[0].shape[:2], -1, found[0].shape[-1])
+    def __call__(self, linear: Linear, x: Node, shape: Shape) -> Node:
+        node, groups, name = linear.node, linear.groups, linear.name
+        kernel = linear.kernel.reshape(*linear.kernel.shape[:2], -1, linear.kernel.shape[-1])
         window = sliding_of(node) if node.op_type == "Conv" else Sliding()
-        groups, name = node.attributes.get_int("group", 1), str(node.outputs[0].name)
-        layer = _Layer(node, x, shape, kernel, found[1], window, groups)
+        layer = _Layer(linear, x, shape, kernel, linear.bias, window, groups)
         if groups == x.shape[0] == shape[0] > 1:
             return self._depthwise(layer)
         dtypes = ["float32"]
-        if self.ranges is not None and not node.outputs[0].is_graph_output():
+        if self.integers and not node.outputs[0].is_graph_output():
             dtypes = ["int16", *["uint8"] * (self.has_byte_products and name not in self.spared)]
         may_transform = groups == 1 and not self.compact
         method = min(fastest(t, window, kernel.shape[1], shape, may_transform) for t in dtypes)
-        self.in_8_bits += [name] * (method.dtype == "uint8")
+        self.in_8_bits += [linear] * (method.dtype == "uint8")
         if method.step:
             return self._winograd(layer, method.dtype, method.step)
         return self._direct(layer, method.dtype)
@@ -89,11 +87,12 @@ class Convolver:
             rounded, step = round_to_shorts(kernel.reshape(len(kernel), -1), largest)
             kernel, scale = rounded.reshape(kernel.shape), step * x.scale
         elif dtype == "uint8":
-            coverage = tap_coverage(layer.node).reshape(kernel.shape[2:])
-            rounded, step = round_kernel(kernel, np.array(1e-30), coverage)
-            bias = bias - mean_error(kernel, rounded, step, coverage, self._range(layer).mean)
-            kernel, scale = rounded, step * x.scale
-            bias = bias - x.zero * scale * rounded.sum(axis=(1, 2, 3))
+            assert self.integers
+            found = self.integers.rounded(layer.linear, x.scale)
+            kernel, scale = found.weights.reshape(kernel.shape), found.step
+            bias = found.bias - x.zero * scale * kernel.sum(axis=(1, 2, 3))
+        if self.integers and scale is not None:
+            self._note(layer, self.integers.noise(layer.linear, x.scale, scale, at_peak=True))
         kernel, groups = merge_groups(kernel, layer.groups)
         if narrow and window.dilations[1] == 1:  # A row of taps is one run of memory.
             window = replace(window, taps=(window.taps[0], 1))
@@ -106,14 +105,18 @@ class Convolver:
     def _winograd(self, layer: _Layer, dtype: str, step: int) -> Node:
         (outputs, height, width), (_, depth, taps, _) = layer.shape, layer.kernel.shape
         tiles = (math.ceil(height / step), math.ceil(width / step))
-        tiling, (_, g, b) = Tiling(step, taps, tiles, layer.window.before), transforms(step, taps)
+        tiling, (a, g, b) = Tiling(step, taps, tiles, layer.window.before), transforms(step, taps)
         flat = layer.kernel.reshape(outputs, depth, -1).transpose(0, 2, 1)
         weights = (np.kron(g, g) @ flat).astype(np.float32)  # [outputs, terms, depth]
         factors, scales = [], []
         if dtype == "int16":
             largest, growth = largest_code(depth), np.abs(np.kron(b, b)).sum(axis=1)
             unit = growth * self._extent(layer) / largest  # No input within the range is clipped.
-            weights, steps = round_to_shorts(weights, largest)
+            exact, (weights, steps) = weights, round_to_shorts(weights, largest)
+            # Each term's rounding of inputs and of weights, and its share in an output.
+            power = growth**2 * self._range(layer).peak.sum()
+            terms = unit**2 * np.square(exact).sum(2) + steps**2 * power
+            self._note(layer, np.sqrt(terms @ np.square(np.kron(a, a)).max(0) / 12))
             factors = [packed(np.append(1 / unit, largest).astype(np.float32))]
             scales = [fixed((steps * unit)[:, None])]
         shape = (depth, math.prod(tiles), tiling.side**2)
@@ -124,9 +127,12 @@ class Convolver:
         total = compute(core, layer.shape, spectrum, matrices, *scales, work=work)
         return apply("Add", total, layer.bias)
 
+    def _note(self, layer: _Layer, noise: Array) -> None:
+        self.noise[layer.linear.name] = layer.linear.spread(noise)
+
     def _range(self, layer: _Layer) -> Range:
-        assert self.ranges and layer.node.inputs[0]
-        return self.ranges[str(layer.node.inputs[0].name)]
+        assert self.integers
+        return self.integers.ranges[layer.linear.source]
 
     def _extent(self, layer: _Layer) -> float:
         seen = self._range(layer)
@@ -138,10 +144,15 @@ class Convolver:
         if key not in self._coded and dtype == "float32":
             self._coded[key] = apply("Identity", x, narrow=True) if narrow else x
         elif key not in self._coded:
-            scale, zero, low, high = _HEADROOM * self._extent(layer) / largest, 0, -largest, largest
+            scale = np.array([_HEADROOM * self._extent(layer) / largest])
+            zero, low, high, value = 0, -largest, largest, layer.linear.node.inputs[0]
+            assert self.integers and value
             if dtype == "uint8":
-                by = Quantization.uniform(self._range(layer))
-                scale, zero, low, high = float(by.scale[0]), int(by.offset[0]), 0, 255
+                by = self.integers.codes_for(layer.linear.source, readers(value), free=True)
+                scale, zero, low, high = by.scale, int(by.offset[0]), 0, 255
+            else:  # The gate may see this value only as these codes.
+                name = layer.linear.source[0]
+                self.noise[name] = np.hypot(self.noise.get(name, 0), scale / 12**0.5)
             fields = {"dtype": dtype, "scale": scale, "zero": zero, "narrow": narrow}
             offset = zero + 0.5 * (dtype == "uint8")
             self._coded[key] = apply("Quantize", x, 1 / scale, offset, low, high, **fields)

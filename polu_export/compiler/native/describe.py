@@ -31,9 +31,17 @@ def describe(
         placed = program.workspace.tensors[result]
         shape, strides, dtype = placed.layout.shape, placed.layout.strides, placed.layout.dtype
         for node, mode in _visible(step, lossy):
-            if (name := str(node.name)) not in names:
+            # Where floats are kept beside codes, other layers read the floats.
+            if (name := str(node.name)) not in names or (name in traced and dtype != "float32"):
                 continue
-            place = (placed.offset, shape, strides, dtype, result.scale, result.zero)
+            place = (
+                placed.offset,
+                shape,
+                strides,
+                dtype,
+                tuple(result.scale.tolist()),
+                result.zero,
+            )
             traced[name] = Traced(index, mode, ranks[name], *place)
             coded |= {name: result} if dtype == "uint8" else {}
             if (
@@ -45,7 +53,11 @@ def describe(
 
     def as_held(layer: Layer) -> Layer:
         if node := coded.get(layer.name):
-            codes = {"codes": layer.name, "scale": (node.scale,), "offset": (node.zero,)}
+            codes = {
+                "codes": layer.name,
+                "scale": tuple(node.scale.tolist()),
+                "offset": (node.zero,),
+            }
             layer = msgspec.structs.replace(layer, **codes)
         return msgspec.structs.replace(layer, lossy=lossy)
 

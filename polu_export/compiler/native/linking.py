@@ -13,7 +13,7 @@ from polu_export.compiler.native.toolchain import VARIANTS, Toolchain, run_tool
 from polu_export.package.contract import Contract
 
 _FLAGS = (
-    "-O2",
+    "-O3",
     "-std=gnu11",
     "-shared",
     "-fPIC",
@@ -84,7 +84,7 @@ def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract
         _array("char *const classes", [*classes, 0]),
         f"#define WORKSPACE_SIZE {program.workspace.size}",
         f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
-        f"#define NEEDS_VNNI {any(step.kernel.multiplies_integers for step in program.steps):d}",
+        f"#define IN_INTEGERS {any(step.kernel.multiplies_integers for step in program.steps):d}",
     ]
     return "\n".join(lines) + "\n"
 

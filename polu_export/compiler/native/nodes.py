@@ -20,8 +20,8 @@ class Node:
     power: Power | None = None
     array: Array | None = None  # a constant of `shape`, or bytes that a core reads in its own order
     dtype: str = "float32"
-    # An integer stands for (code - zero) * scale.
-    scale: float = 1.0
+    # An integer stands for (code - zero) * scale, with one scale or one for each channel.
+    scale: Array = field(default_factory=lambda: np.ones(1))
     zero: int = 0
     narrow: bool = False  # whether its few channels are stored without padding
     name: str | None = None  # of the ONNX value

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxscript import optimizer
 
 from polu_export.compiler.fast import POOL_FIRST
-from polu_export.compiler.linear import linear_weights
+from polu_export.compiler.linear import Linear
 from polu_export.compiler.native import nodes, pools
 from polu_export.compiler.native.activations import ELEMENTWISE, elementwise
 from polu_export.compiler.native.movement import MOVEMENTS, View, move, settings_of
@@ -20,7 +20,7 @@ from polu_export.graph.tools import constant, set_input_shape, tidy
 from polu_export.package.contract import Contract
 from polu_export.util.arrays import Array
 
-Convolve = Callable[[ir.Node, Node, Shape], Node]
+Convolve = Callable[[Linear, Node, Shape], Node]
 
 _REDUCTIONS = {
     "ReduceMean": "mean", "ReduceSum": "add", "ReduceMax": "max",
@@ -148,9 +148,9 @@ class _Reader:
             return self._concat(parts, _axis(given["axis"].as_int(), rank))
         x = self.operand(node.inputs[0])
         if kind in ("Conv", "Gemm", "MatMul"):
-            if linear_weights(node) is None:
+            if (linear := Linear.of(node)) is None or linear.axis != 1:
                 raise NotImplementedError("unless it multiplies channels by constant weights")
-            return self.convolve(node, x, _shape(dims))
+            return self.convolve(linear, x, _shape(dims))
         if kind in ("MaxPool", "AveragePool"):
             return pools.pool(node, x, _shape(dims))
         if kind in ("Softmax", "LogSoftmax"):

@@ -37,7 +37,7 @@ class Traced(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
     dtype: str
-    scale: float
+    scale: float | tuple[float, ...]  # for all channels, or for each
     zero: int
 
 
@@ -147,7 +147,8 @@ class Library:
                 strides = [stride * np.dtype(at.dtype).itemsize for stride in at.strides]
                 codes = np.ndarray(at.shape, at.dtype, space, at.offset, strides)
                 dims = (at.shape[0], *at.shape[1:][4 - at.rank :])
-                found[name] = ((codes.astype(np.float32) - at.zero) * at.scale).reshape(dims)
+                scale = np.reshape(at.scale, (-1, 1, 1)).astype(np.float32)
+                found[name] = ((codes.astype(np.float32) - at.zero) * scale).reshape(dims)
             step(index, None, *places)
         return found
 

@@ -19,7 +19,7 @@ from polu_export.errors import PoluError
 from polu_export.frontend.load import load
 from polu_export.runtime.backends.module import Module
 from polu_export.runtime.engine import Engine
-from polu_export.runtime.evaluate import accuracy
+from polu_export.runtime.evaluation import evaluate
 from polu_export.training.fit import fit
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.loop import DivergedError, OutOfTimeError
@@ -133,6 +133,6 @@ def _test(
     model.to(device)
     backend = Module(lambda x: model(x.to(device)).cpu())
     with Engine(lambda _: backend, chunk=32, own_threads=True) as engine:
-        top1 = accuracy(engine, open_dataset(settings.data, "test"), settings.contract).top1
+        top1 = evaluate(engine, open_dataset(settings.data, "test"), settings.contract).top1
     layers = polu_layers(model)
     return round(100 - top1, 4), [round(layer.exponent.mean().item(), 4) for layer in layers]

@@ -49,7 +49,7 @@ static int choose_variant(void) {
     const char *asked = getenv("POLU_NATIVE_CPU");
     if (asked && !strcmp(asked, "avx2")) return 0;
     int wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-    return wide && HAS("avx512cd") && (!NEEDS_VNNI || HAS("avx512vnni"));
+    return wide && HAS("avx512cd") && (!IN_INTEGERS || HAS("avx512vnni"));
 #else
     return 0;
 #endif
@@ -113,6 +113,17 @@ static void leave_workspace(char *workspace) {
     free(workspace);
 }
 
+/* Integers cannot hold NaN or infinity, and would make an ordinary answer of them. */
+static int is_lost(const polu_input *input) {
+    uint32_t bits, lost = 0;
+    if (!IN_INTEGERS || sizeof *input != sizeof bits) return 0;
+    for (size_t i = 0; i < POLU_INPUT_SIZE; i++) {
+        memcpy(&bits, input + i, sizeof bits);
+        lost |= (bits & 0x7f800000) + 0x00800000;
+    }
+    return lost >> 31;
+}
+
 struct call { const polu_input *input; float *output; atomic_size_t next; size_t end; };
 
 /* Takes inputs until none is left. Without memory it takes none. */
@@ -120,10 +131,15 @@ static int run_inputs(void *context, int unused, uint8_t *closure) {
     struct call *call = (struct call *)closure;
     char *workspace = call->next < call->end ? take_workspace() : NULL;
     if (!workspace) return 0;
-    for (size_t n; (n = call->next++) < call->end;)
-        for (size_t i = 0; i < COUNT(steps); i++)
-            run_step(&steps[i], &no_probe, call->input + n * POLU_INPUT_SIZE,
-                     call->output + n * POLU_OUTPUT_SIZE, workspace, context);
+    for (size_t n; (n = call->next++) < call->end;) {
+        const polu_input *input = call->input + n * POLU_INPUT_SIZE;
+        float *output = call->output + n * POLU_OUTPUT_SIZE;
+        if (is_lost(input))
+            memset(output, 0xff, POLU_OUTPUT_SIZE * sizeof *output); /* NaN */
+        else
+            for (size_t i = 0; i < COUNT(steps); i++)
+                run_step(&steps[i], &no_probe, input, output, workspace, context);
+    }
     leave_workspace(workspace);
     return 0;
 }
