@@ -32,17 +32,13 @@ def time_files(folder: str | os.PathLike[str]) -> dict[str, float]:
 
 def advice(manifest: Manifest, times: dict[str, float]) -> str:
     """The fastest file, where an exact one wins a near tie, and the flags that could do better."""
-    held = [a for a in manifest.artifacts if a.name in times] or manifest.artifacts
-    best = min(
-        held,
-        key=lambda a: (
-            times.get(a.name, 0) * (1 if a is FAST else _NOISE if not a.lossy else _NOISE**2)
-        ),
-    )
+    timed = [a for a in manifest.artifacts if a.name in times and a is not PLAIN]
+    held = timed or [a for a in manifest.artifacts if a is not PLAIN]
+    best = min(held, key=lambda a: times.get(a.name, 0) * _NOISE ** ((a is not FAST) + a.lossy))
     text = f"Serve {best.name}" + f" (--file {best.key})" * (best is not FAST and len(held) > 1)
-    portable = [a for a in held if a.layers == "graph" and a is not PLAIN]
+    portable = [a for a in held if a.layers == "graph"]
     if best.is_code and portable:
-        text += f", or on onnxruntime {min(portable, key=lambda a: times[a.name]).name}"
+        text += f", or on onnxruntime {min(portable, key=lambda a: times.get(a.name, 0)).name}"
     missing = {
         "native": "--native is usually faster",
         "int8": "--int8 --data PATH is smaller and usually faster",

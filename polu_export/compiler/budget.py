@@ -39,11 +39,11 @@ def divide_data(source: DataSource) -> tuple[Dataset, Dataset]:
         raise PoluError(f"--int8 needs {LEAST_PICTURES} pictures, and {source} has {total}")
     if train.split != test.split and len(test) >= _LEAST_JUDGED:
         return train, test
-    count = len(train) - min(len(train) // 2, MAX_CALIBRATION)
+    count = min(len(train) // 2, MAX_CALIBRATION)
     if train.split == test.split:
-        return train.hold_out(count)[::-1]
+        return train.divide(count, by_class=True)
     # So few test pictures show too little, and training pictures show the noise as well.
-    more, rest = train.hold_out(min(count, 2 * _LEAST_JUDGED))
+    rest, more = train.divide(max(count, len(train) - LEAST_PICTURES), by_class=True)
     return rest, test.joined(more)
 
 

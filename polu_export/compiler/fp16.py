@@ -3,6 +3,8 @@
 The arithmetic stays in float32. CPUs would only emulate float16, and PoLU's power overflows it.
 """
 
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,17 @@ def halved(op: Any, values: Array) -> Any:
     return op.Mul(op.Cast(halves, to=ir.DataType.FLOAT), literal(op, 2.0**exponent))
 
 
-def _halve_weights(model: ir.Model) -> None:
-    for node in [node for node in model.graph if node.op_type in _WEIGHTED]:
+def store_in_half(model: ir.Model, op_types: Collection[str], least: int = 0) -> None:
+    """The constant operands of these operators that have at least `least` values."""
+    for node in [node for node in model.graph if node.op_type in op_types]:
         for value in node.inputs[:2]:
             weights = constant(value)
-            if value and weights is not None and weights.dtype == np.float32:
+            if (
+                value
+                and weights is not None
+                and weights.dtype == np.float32
+                and weights.size >= least
+            ):
                 op: Any = TapeBuilder()
                 widened = halved(op, weights)
                 model.graph[0].prepend(op.nodes)
@@ -41,7 +49,9 @@ def _halve_weights(model: ir.Model) -> None:
 
 def halve(model: ir.Model) -> ir.Model:
     """Winograd's kernels are left out: they are larger, and would magnify the rounding."""
-    return transformed(make_fast(model, compact=True), [Step(_halve_weights), tidy])
+    return transformed(
+        make_fast(model, compact=True), [Step(partial(store_in_half, op_types=_WEIGHTED)), tidy]
+    )
 
 
 def build(job: Job, artifact: Artifact) -> Built:

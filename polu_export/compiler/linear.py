@@ -24,13 +24,15 @@ class Linear:
         """None unless the node multiplies channels by constant weights."""
         if node.domain or node.op_type not in ("Conv", "Gemm", "MatMul"):
             return None
-        shape, given = item_shape(node.inputs[0]), node.attributes
+        x, given, dense = node.inputs[0], node.attributes, node.op_type != "Conv"
+        rank = len(x.shape or ()) if x else 0
         arrays = [constant(value) for value in node.inputs[1:] if value is not None]
         weights = [array for array in arrays if array is not None]
-        if shape is None or item_shape(node.outputs[0]) is None or len(weights) < len(arrays):
+        known = rank > 1 if dense else item_shape(x) and item_shape(node.outputs[0])
+        if not known or len(weights) < len(arrays):
             return None
         kernel, bias = weights[0], weights[1] if weights[1:] else np.zeros(1)
-        if dense := node.op_type != "Conv":
+        if dense:
             if kernel.ndim != 2 or given.get_int("transA"):
                 return None
             kernel = (kernel if given.get_int("transB") else kernel.T)[:, :, None, None]
@@ -38,7 +40,7 @@ class Linear:
             kernel, bias = kernel if alpha == 1 else kernel * alpha, bias * beta
         if bias.size not in (1, len(kernel)):
             return None
-        axis = -1 if dense and len(shape) > 1 else 1
+        axis = -1 if dense and rank > 2 else 1
         return cls(node, kernel, np.broadcast_to(bias.ravel(), len(kernel)), axis)
 
     @property

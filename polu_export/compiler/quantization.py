@@ -37,9 +37,8 @@ class Quantization:
         extent = np.maximum(extent, np.median(extent) / 4)  # A quiet channel may yet wake.
         shares = np.sqrt(extent / np.maximum(reach, 1e-6 * reach.max() + 1e-60))
         shares = (shares * (extent / shares).max() / extent.max()).clip(1e-4, 1)
-        shares = shares.astype(np.float16).astype(
-            np.float32
-        )  # so that a file can hold them in half
+        # A file holds the reciprocals in float16.
+        shares = 1 / (shares.max() / shares).astype(np.float16).astype(np.float64)
         plain = cls.uniform(replace(seen, low=seen.low / shares, high=seen.high / shares))
         return cls(plain.scale * shares, plain.offset)
 

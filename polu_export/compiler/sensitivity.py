@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.graph.tools import item_shape, serialize
+from polu_export.graph.tools import known_sizes, serialize
 from polu_export.runtime.backends.onnx import Session
 from polu_export.util.arrays import INPUT, Array, Floats
 from polu_export.util.progress import progress
@@ -33,7 +33,7 @@ def by_sensitivity(model: ir.Model, noise: Mapping[str, Array], x: Floats) -> li
     expected, moved = run({}), {}
     with progress("Ranking layers", len(values)) as advance:
         for name, value in values.items():
-            drawn = random.standard_normal(item_shape(value) or (), np.float32) * noise[name]
+            drawn = random.standard_normal(known_sizes(value), np.float32) * noise[name]
             found = run({f"{name}@noise": drawn.astype(np.float32)})
             moved[name] = float(np.nan_to_num(np.square(found - expected)).mean())
             advance(1)

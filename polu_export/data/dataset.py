@@ -44,25 +44,22 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def divide(self, count: int) -> tuple["Dataset", "Dataset"]:
-        """`count` images drawn at random, the same on every call, and the rest."""
-        chosen = self._lots() < count
+    def divide(self, count: int, by_class: bool = False) -> tuple["Dataset", "Dataset"]:
+        """`count` images drawn at random, the same on every call, and the rest.
+
+        With `by_class`, one image of each class comes first, and the others in proportion.
+        """
+        chosen = self._first(count, np.divide(*self._turns())) if by_class else self._lots() < count
         return self._where(chosen), self._where(~chosen)
 
     def hold_out(self, count: int) -> tuple["Dataset", "Dataset"]:
-        """Likewise, but from each class in proportion, and never a class's last image."""
+        """Likewise, from each class in proportion, but never a class's last image."""
         turns, sizes = self._turns()
         chosen = self._first(count, (turns + 0.5) / sizes) & (turns < sizes - 1)
         return self._where(chosen), self._where(~chosen)
 
     def sample(self, count: int | None, by_class: bool = False) -> "Dataset":
-        """With `by_class`, one image of each class comes first, and the rest in proportion."""
-        if count is None:
-            return self
-        if not by_class:
-            return self.divide(count)[0]
-        turns, sizes = self._turns()
-        return self._where(self._first(count, turns / sizes))
+        return self if count is None else self.divide(count, by_class)[0]
 
     def _lots(self) -> Rows:
         # Not 0 or 42: data that was shuffled with the same seed would come out sorted again.

@@ -51,6 +51,11 @@ def item_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return sizes if len(sizes) == len(value.shape) - 1 else None
 
 
+def known_sizes(value: ir.Value | None) -> list[int]:
+    """Its shape for one input, with 1 for the batch and for any other size that is free."""
+    return [size if isinstance(size, int) else 1 for size in (value and value.shape) or ()]
+
+
 def channel_values(array: Array | None, rank: int, axis: int = 1) -> Array | None:
     """The values along `axis`, if `array` at this rank varies along no other axis."""
     if array is None or array.ndim > rank or not array.size:

@@ -17,10 +17,12 @@ from polu_export.graph.layers import Noise
 from polu_export.graph.protos import cut
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import AnyBatch
-from polu_export.util.arrays import INPUT, OUTPUT, Floats
+from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
 
 STEP = 2.0**-22  # four roundings of float32, since an operator makes several
-_ADDITION = 2.0**-24  # Those of a sum add up as the root of its length.
+# A sum's roundings add up as the root of its length. Those of like terms add up as the length
+# itself, which runtimes divide among their lanes and blocks.
+_ADDITION, _PARTS = 2.0**-24, 64
 HALF_STEP = 2.0**-11  # one rounding of float16
 _WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _REDUCING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
@@ -77,10 +79,8 @@ def noisy(noise: Noise) -> onnx.ModelProto:
         result.graph.node.append(node)
         if (name := node.output[0]) in noise.deviations:
             exact = result.graph.node[-1].output[0] = shaker.name()
-            size = numpy_helper.from_array(noise.deviations[name].astype(np.float32))
-            error = shaker.add(
-                "Mul", shaker.noise(exact, 3**0.5), shaker.add("Constant", value=size)
-            )
+            size = shaker.constant(noise.deviations[name].astype(np.float32))
+            error = shaker.add("Mul", shaker.noise(exact, 3**0.5), size)
             shaker.add("Add", exact, error, output=name)
     return result
 
@@ -112,13 +112,15 @@ class _Shaker:
             terms = self.add("Div", self._count("Size", node.input[1]), self._side(y, 1))
         else:
             terms = self._side(x, -1)
-        return self.add(
-            "Mul", self.add("Mul", y, self.noise(y, _ADDITION)), self.add("Sqrt", terms)
-        )
+        coherent = self.add("Div", terms, self.constant(np.array(_PARTS, np.float32)))
+        growth = self.add("Max", self.add("Sqrt", terms), coherent)
+        return self.add("Mul", self.add("Mul", y, self.noise(y, _ADDITION)), growth)
+
+    def constant(self, value: Array) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(value))
 
     def _side(self, value: str, axis: int) -> str:
-        place = self.add("Constant", value=numpy_helper.from_array(np.array(axis)))
-        return self.add("Gather", self._count("Shape", value), place)
+        return self.add("Gather", self._count("Shape", value), self.constant(np.array(axis)))
 
     def _count(self, op_type: str, value: str) -> str:
         return self.add("Cast", self.add(op_type, value), to=onnx.TensorProto.FLOAT)

@@ -1,7 +1,6 @@
 """A table has one reading, or the command stops and names the flag that decides."""
 
 import io
-import json
 import unicodedata
 import warnings
 import zipfile
@@ -155,8 +154,6 @@ def test_folders_that_may_be_splits_or_classes(tmp_path):
         ("a.csv", "file,label\n0.png,é".encode("utf-16"), "save it as UTF-8"),
         ("a.csv", b"file,label\n0.png,cat\nlost.png,dog", "'lost.png'.*--skip-unreadable"),
         ("a.csv", b"file,label\n0.png,cat\n1.png,", "1.png has no label"),
-        ("a.csv", b"file,a,b\n0.png,1,1\n1.png,0,1", "several labels"),
-        ("a.jsonl", json.dumps({"file": "0.png", "labels": ["a", "b"]}).encode(), "several labels"),
     ],
 )
 def test_what_is_wrong_with_a_table_is_named(name, content, cause, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import polu_export
@@ -176,7 +177,7 @@ def test_fine_tuning_keeps_an_early_epoch_only_if_it_leads_beyond_chance(
     monkeypatch.setattr(Stepper, "error", lambda *_: next(scripted))
     polu_export.train(data, tmp_path, init=checkpoint, recipe=recipe, epochs=2, **SMALL)
     kept, last = (polu_export.load(tmp_path / name) for name in ("model.pt", "last.pt"))
-    assert torch.equal(kept.classifier.weight, last.classifier.weight) == last_is_kept
+    assert torch.equal(kept.features.conv1.weight, last.features.conv1.weight) == last_is_kept
 
 
 def test_a_trained_network_with_a_view_exports_to_torchscript(data, tmp_path):
@@ -205,3 +206,14 @@ def test_a_run_resumes_without_its_source_or_with_its_code_elsewhere(data, tmp_p
     polu_export.train(None, tmp_path / "broken", resume=True, model=moved, device="cpu")
     whole, broken = (torch.load(tmp_path / name / "last.pt") for name in ("whole", "broken"))
     torch.testing.assert_close(broken["state_dict"], whole["state_dict"], rtol=0, atol=0)
+
+
+def test_fine_tuning_ends_with_calibrated_probabilities_and_a_plot(checkpoint, data, tmp_path):
+    source = polu_export.train(data, tmp_path / "first", width=0.1, **SMALL)
+    (tmp_path / "d").mkdir()
+    for split, folder in (("train", "train"), ("val", "test")):
+        (tmp_path / "d" / split).symlink_to(data / folder)
+    best = polu_export.train(tmp_path / "d", tmp_path / "run", init=source, epochs=1, **SMALL)
+    kept, plain = (evaluate(path, data) for path in (best, best.with_name("last.pt")))
+    assert (kept.top1, kept.calibration_error < 2 < plain.calibration_error) == (plain.top1, True)
+    assert Image.open(best.with_name("curves.png")).width > 100

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from polu_export.compiler.fast import (
+    attention,
     gelu,
     input_scale,
     layout,
@@ -23,7 +24,8 @@ FAST = (
     *SHARED,
     rewrites(pooling.ExtremesFirst),
     rewrites(input_scale.FoldInputScale),
-    rewrites(gelu.GeluOrder),
+    rewrites(gelu.GeluOrder, attention.EmptyMask),
+    rewrites(attention.UnguardedSoftmax),
     WINOGRAD,
     rewrites(pointwise.PointwiseAsGemm),
     _SINK,

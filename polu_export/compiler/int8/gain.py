@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from polu_export.compiler.int8.operators import activation_of, gives_codes, is_rectifier
 from polu_export.compiler.linear import Linear
-from polu_export.graph.tools import item_shape
+from polu_export.graph.tools import known_sizes
 from polu_ops import OP_TYPE
 
 # Nanoseconds in onnxruntime on one core. Without VNNI, an int8 product takes half a float one.
 _FLOAT_PRODUCT = 0.02
 _CONVERSION, _TABLE, _FLOAT_POLU = 0.6, 1.3, 3.0  # for each value
-_TAP = 2.0  # to gather one pixel's channels for one tap of a kernel
+_TAP = 1.5  # to gather one pixel's channels for one tap of a kernel
 _TOO_QUICK_TO_TIME = 100_000
 _PASS_CODES = {"Add", "Concat", "MaxPool", "Reshape", "Split", "Transpose"}
 
@@ -33,7 +33,7 @@ def worthwhile(model: ir.Model, layers: Sequence[Linear]) -> list[str]:
 
 
 def _size(value: ir.Value | None) -> int:
-    return math.prod(item_shape(value) or (0,))
+    return math.prod(known_sizes(value) or (0,))
 
 
 def _products(layer: Linear) -> int:

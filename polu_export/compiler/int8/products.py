@@ -46,7 +46,9 @@ def multiply(op: Any, layer: Linear, source: Quantized, integers: Integers) -> t
     weights = literal(op, rounded.weights[:, :, 0, 0].T, np.int8)
     zero = literal(op, source.quantization.offset[0], np.uint8)
     total = op.Cast(op.MatMulInteger(source.codes, weights, zero), to=ir.DataType.FLOAT)
-    return _with_bias(op, layer, op.Mul(total, halved(op, step))), step
+    # It does so only if the scale is a product that it cannot work out as the file loads.
+    one = op.Min(op.Cast(op.Size(source.codes), to=ir.DataType.FLOAT), literal(op, 1))
+    return _with_bias(op, layer, op.Mul(total, op.Mul(one, halved(op, step)))), step
 
 
 def widen(

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxscript import TapeBuilder
 
 from polu_export.compiler.fast import make_fast
+from polu_export.compiler.fp16 import store_in_half
 from polu_export.compiler.int8.operators import activation_of, gives_codes, is_rectifier
 from polu_export.compiler.int8.products import convolve, multiply, widen
 from polu_export.compiler.int8.tables import look_up
@@ -21,6 +22,8 @@ from polu_export.compiler.rounding import weight_steps
 from polu_export.graph.layers import LAYERS_KEY, Layer, decode_layers, encode_layers
 from polu_export.graph.tools import item_shape, literal, reshape, set_input_shape, tidy
 from polu_export.util.arrays import Array
+
+_LARGE = 512  # values
 
 
 def build_int8(
@@ -47,7 +50,19 @@ def build_int8(
     tidy(model)
     if free_input is not None:
         set_input_shape(model, free_input)
-    return make_fast(model, compact), builder.noise
+    model = make_fast(model, compact)
+    if any(node.op_type == "MatMulInteger" for node in model.graph):
+        _shrink(model)
+    return model, builder.noise
+
+
+def _shrink(model: ir.Model) -> None:
+    """Beside a transformer's weights in bytes, its embeddings, biases and stated shapes count."""
+    store_in_half(model, {"Add"}, _LARGE)
+    tidy(model)
+    for value in (value for node in model.graph for value in node.outputs):
+        if not value.is_graph_output():
+            value.type = value.shape = None
 
 
 def _give_output(graph: ir.Graph, values: Values) -> None:

@@ -47,7 +47,7 @@ class Values:
         if by.is_uniform:
             return op.QuantizeLinear(x, *by.literals(op))
         if by.has_zero:
-            scaled = op.Div(x, halved(op, per_channel(by.scale / by.scale.max(), rank)))
+            scaled = op.Mul(x, halved(op, per_channel(by.scale.max() / by.scale, rank)))
             return op.QuantizeLinear(scaled, literal(op, by.scale.max()), by.literals(op)[1])
         scaled = op.Mul(x, literal(op, per_channel(1 / by.scale, rank)))
         shifted = op.Add(scaled, literal(op, per_channel(by.offset, rank)))

@@ -139,3 +139,15 @@ def test_gelu_takes_the_order_that_onnxruntime_fuses(tmp_path):
     options.optimized_model_filepath = str(tmp_path / "fused.onnx")
     onnxruntime.InferenceSession(serialize(fast), options)
     assert op_types(ir.load(tmp_path / "fused.onnx")) == ["Gelu"]
+
+
+@pytest.mark.parametrize(("shown", "left"), [([True, True], set()), ([True, False], {"Where"})])
+def test_a_mask_that_hides_nothing_goes_with_its_guard(shown, left):
+    body = (
+        "s = MatMul(x, x) n = Shape(s) m = Expand(shown, n) a = Where(m, zero, low) t = Add(s, a) "
+        "p = Softmax(t) lost = IsNaN(p) y = Where(lost, zero, p)"
+    )
+    model, x = parse(body, (2, 2), shown=shown, zero=0.0, low=-np.inf), normal(3, 2, 2)
+    fast = make_fast(model)
+    assert {"Where"} & set(op_types(fast)) == left
+    np.testing.assert_allclose(run(fast, x), run(model, x), atol=1e-6)
