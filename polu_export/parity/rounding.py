@@ -21,8 +21,8 @@ from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats
 
 STEP = 2.0**-22  # four roundings of float32, since an operator makes several
 # A sum's roundings add up as the root of its length. Those of like terms add up as the length
-# itself, which runtimes divide among their lanes and blocks.
-_ADDITION, _PARTS = 2.0**-24, 64
+# itself, which runtimes divide among a vector's lanes.
+_ADDITION, _PARTS = 2.0**-24, 16
 HALF_STEP = 2.0**-11  # one rounding of float16
 _WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _REDUCING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}

@@ -102,7 +102,8 @@ def _costs(margins: Array, left: Array) -> Array:
     sure = max(float(np.quantile(margins, 0.25)), _TINY)
     # A wide margin moves further than a narrow one would, in proportion.
     noise = (margins - left) / np.maximum(sure, margins / 4)
-    costs: Array = np.maximum(noise**2 / 16, (left < 0) * margins / sure).clip(max=1)
+    # That already counts the near ties that change, so a change weighs only as its margin grows.
+    costs: Array = np.maximum(noise**2 / 16, (left < 0) * (margins / sure) ** 2).clip(max=1)
     return costs
 
 

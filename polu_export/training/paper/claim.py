@@ -12,15 +12,20 @@ from polu_export.data.transform import Transform
 from polu_export.errors import PoluError, explained
 from polu_export.util.files import write_text
 
+EDITION = 2  # of the recipes. It is raised when a name comes to mean other settings.
 _SETUP, _DATA = "comparison.json", "data.json"
 
 
 def claim(folder: Path, options: dict[str, Any], data: Mapping[str, str]) -> None:
     """Record the options and the data, or refuse if the folder began with others."""
     setup, record = folder / _SETUP, folder / _DATA
+    options = options | {"edition": EDITION}
     with explained(f"cannot use {folder}"):
         if setup.exists():
-            if (began := msgspec.json.decode(setup.read_bytes())) != options:
+            began = msgspec.json.decode(setup.read_bytes())
+            if began.get("edition") != EDITION:
+                raise PoluError(f"{folder} began with another release's recipes: pass another -o")
+            if began != options:
                 raise PoluError(f"{folder} began with {began}: pass the same flags, or another -o")
         elif folder.exists() and any(folder.iterdir()):
             raise PoluError(f"{folder} is not empty and holds no comparison: pass another -o")

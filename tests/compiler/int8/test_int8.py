@@ -234,7 +234,8 @@ def test_no_sum_overflows_and_nan_is_no_answer(tmp_path):
     size = 3 * 224 * 224
     network = nn.Sequential(nn.Flatten(), nn.Linear(size, 4), nn.ReLU(), nn.Linear(4, 2))
     nn.init.constant_(network[1].weight, 1 / size)
-    greys = np.arange(0, 250, 2, np.uint8)[:, None, None, None].repeat(3, 3)
+    greys = np.random.default_rng(0).integers(0, 256, (100, 4, 4, 3), np.uint8)
+    greys[0] |= 240
     x = np.ones((2, 3, 224, 224), np.float32)
     options = {"int8": True, "native": True, "data": greys, "max_drop": 100, **UNIT}
     polu_export.export(network, x, tmp_path / "p", **options)
