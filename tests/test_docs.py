@@ -1,5 +1,6 @@
 """Every `polu-export` command and Python snippet in the docs runs, on small stand-ins."""
 
+import json
 import re
 import shlex
 import shutil
@@ -9,11 +10,13 @@ import pytest
 import torch
 
 from polu_export.frontend.factory import build
+from polu_export.training.paper.claim import EDITION
 from polu_export.training.paper.report import write_report
 from polu_export.training.paper.trials import read_outcomes
 from tests.helpers import ROOT, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "samples" / "README.md"]
+COMPARISONS = ROOT / "docs" / "comparison"
 # What keeps a long job short. The last value of a flag wins.
 SHORTER = {
     "train": "--epochs 1 --width 0.05 --device cpu",
@@ -71,7 +74,9 @@ def test_ci_runs_the_readmes_test_command():
     assert command in (ROOT / ".ci" / "run").read_text()
 
 
-def test_the_comparisons_tables_follow_from_its_recorded_runs(tmp_path):
-    folder = ROOT / "docs" / "comparison"
-    tables = write_report(tmp_path, read_outcomes(folder), {"recipe": "paper"})
+@pytest.mark.parametrize("folder", sorted(COMPARISONS.iterdir()), ids=lambda p: p.name)
+def test_a_comparisons_tables_follow_from_its_recorded_runs(folder, tmp_path):
+    options = json.loads((folder / "comparison.json").read_text())
+    assert options.pop("edition") == EDITION
+    tables = write_report(tmp_path, read_outcomes(folder), options)
     assert tables.read_text() == (folder / "README.md").read_text()

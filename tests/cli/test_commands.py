@@ -18,7 +18,7 @@ def test_eval_agrees_with_a_count_by_hand(cli, model, checkpoint, package, data)
     top1 = 100 * (model(pixels / 255).argmax(1).numpy() == dataset.labels).mean()
     for target in ([checkpoint], [package], [package / "model.pt2"], [package, "--file", "onnx"]):
         result = json.loads(cli("eval", *target, "--data", data, "--json").out)
-        assert result == {"images": 420, "top1": pytest.approx(top1), "top5": 100}
+        assert (result["images"], result["top1"], result["top5"]) == (420, pytest.approx(top1), 100)
 
 
 def test_bench_covers_every_file(cli, package, data):

@@ -34,6 +34,7 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 IN_THE_PAPER = ("relu", "prelu", "polu")
 ACTIVATIONS = (*IN_THE_PAPER, "leaky-relu", "elu")
+SHOWN = (*ACTIVATIONS, "gelu")  # in the main table and the curves
 EXPERIMENTS: dict[str, list[tuple[str, str]]] = {
     "table": [(network, column) for column in COLUMNS for network in IN_THE_PAPER],
     "activations": [(network, column) for network in ACTIVATIONS for column in COLUMNS],

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from polu_export.training.paper.experiments import ACTIVATIONS, COLUMNS, NETWORKS, Outcome
+from polu_export.training.paper.experiments import COLUMNS, NETWORKS, SHOWN, Outcome
 from polu_export.util.files import atomic_write
 from polu_ops.reference import polu
 
@@ -48,7 +48,7 @@ def _curves(outcomes: list[Outcome]) -> Figure:
         axes = figure.add_subplot((len(columns) + 1) // 2, min(2, len(columns)), place)
         axes.set(title=column, xlabel="epoch", ylabel="error, %")
         lowest = 100.0
-        for i, network in enumerate(ACTIVATIONS):
+        for i, network in enumerate(SHOWN):
             runs = [o.history for o in outcomes if (o.network, o.column) == (network, column)]
             if runs:
                 errors = np.mean([[row.validation_error for row in run] for run in runs], axis=0)

@@ -7,10 +7,10 @@ from typing import Any
 
 from polu_export.training.paper.experiments import (
     ABLATED_ON,
-    ACTIVATIONS,
     COLUMNS,
     NETWORKS,
     PAPER,
+    SHOWN,
     Outcome,
 )
 from polu_export.training.paper.plots import draw_plots
@@ -22,17 +22,19 @@ def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any])
     def runs(network: str, column: str = ABLATED_ON) -> list[Outcome]:
         return [o for o in outcomes if (o.network, o.column) == (network, column)]
 
+    tried = {outcome.network for outcome in outcomes}
+    columns = [column for column in COLUMNS if any(o.column == column for o in outcomes)]
     main = []
-    for network in ACTIVATIONS:
+    for network in (network for network in SHOWN if network in tried):
         title = NETWORKS[network][0]
-        main.append([title, *(_summary(runs(network, column)) for column in COLUMNS)])
+        main.append([title, *(_summary(runs(network, column)) for column in columns)])
         if network in PAPER:
-            main.append(
-                [f"*{title}, in the paper*", *(f"*{error:.2f}*" for error in PAPER[network])]
-            )
-    others = [network for network in NETWORKS if network == "polu" or network not in ACTIVATIONS]
+            printed = dict(zip(COLUMNS, PAPER[network], strict=True))
+            main.append([f"*{title}, in the paper*", *(f"*{printed[c]:.2f}*" for c in columns)])
     ablations = [
-        [NETWORKS[n][0], _summary(runs(n)), _exponents(runs(n))] for n in others if runs(n)
+        [title, _summary(runs(network)), _exponents(runs(network))]
+        for network, (title, changes) in NETWORKS.items()
+        if "activation" not in changes and runs(network)
     ]
     sections = [
         "# Comparison",
@@ -40,7 +42,7 @@ def write_report(folder: Path, outcomes: list[Outcome], options: dict[str, Any])
         "mean ± standard deviation (runs). `+` is with augmentation. Settings: "
         + ", ".join(f"{name} {value}" for name, value in options.items())
         + ".",
-        table(["activation", *COLUMNS], main),
+        table(["activation", *columns], main),
         table(["network", ABLATED_ON, "layers' mean exponents"], ablations),
         *(f"![{title}]({name})" for name, title in draw_plots(folder, outcomes)),
     ]
