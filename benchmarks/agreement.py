@@ -7,7 +7,6 @@ import click
 from polu_export.data.open import open_dataset
 from polu_export.frontend.hints import Hints
 from polu_export.frontend.resolve import open_source
-from polu_export.frontend.running import source_engine
 from polu_export.package.read import open_package
 from polu_export.runtime.engine import open_engine
 from polu_export.runtime.evaluate import run_dataset, top_classes
@@ -22,7 +21,7 @@ def main(checkpoint: Path, folder: Path, data: str) -> None:
     package, dataset = open_package(folder), open_dataset(data, "test")
     contract = package.manifest.contract
     labels, answers = contract.labels_of(dataset), {}
-    engines = {"torch": source_engine(open_source(checkpoint, Hints()))}
+    engines = {"torch": open_source(checkpoint, Hints()).network.engine()}
     engines |= {a.name: open_engine(a, package.read(a.name)) for a in package.manifest.artifacts}
     for name, engine in engines.items():
         answers[name] = top_classes(run_dataset(engine, dataset, contract, name), contract, 1)[:, 0]

@@ -138,7 +138,7 @@ def seed_fault(package: Path, name: str, fault: Fault, seed: int) -> str:
     model = ir.load(package / (name if artifact.key in ("onnx", "int8") else "model.onnx"))
     layer = fault(model.graph, np.random.default_rng(seed))
     ir.passes.common.NameFixPass()(model)
-    if artifact.is_code:
+    if artifact.format.is_code:
         opened = open_package(package)
         with open_builder(Job(model, opened.manifest.contract), artifact) as builder:
             if artifact.lossy:

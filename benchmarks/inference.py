@@ -19,7 +19,8 @@ from polu_export.compiler.int8.rebuild import build_int8
 from polu_export.compiler.job import Job
 from polu_export.compiler.native.build import open_builder
 from polu_export.data.synthetic import synthetic_inputs
-from polu_export.frontend.source import Source
+from polu_export.frontend.hints import Hints
+from polu_export.frontend.resolve import open_source
 from polu_export.frontend.trace import trace
 from polu_export.package.artifacts import find
 from polu_export.runtime.backends.native import Library
@@ -55,7 +56,7 @@ class Field:
     def __init__(self, name: str, scratch: Path) -> None:
         build, side = NETWORKS[name]
         network, self.inputs = build(), synthetic_inputs((3, side, side))
-        traced = trace(Source(network, (3, side, side)))
+        traced = trace(open_source(network, Hints(input_shape=(3, side, side))))
         job, self.reference = Job(traced.canonical.model, traced.contract), traced.reference.run
         int8 = job.finish(build_int8(*prepare(job.model, self.inputs[:, None]))[0])
         self.files = {FAST: job.fast, INT8: int8}

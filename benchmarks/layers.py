@@ -58,7 +58,9 @@ def main(folder: Path) -> None:
     package = open_package(folder)
     contract = package.manifest.contract
     x = contract.encode(synthetic_inputs(contract.shape)[:1])
-    for artifact in (artifact for artifact in package.manifest.artifacts if artifact.is_code):
+    for artifact in (
+        artifact for artifact in package.manifest.artifacts if artifact.format.is_code
+    ):
         library = Library(package.read(artifact.name), 1)
         stages, times = library.description.stages, library.profile(x, 200)
         peaks = {dtype: peak(library.instructions, dtype) for dtype in {s.dtype for s in stages}}

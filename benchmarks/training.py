@@ -11,8 +11,8 @@ import torch
 from benchmarks.networks import by_hand, replace_polus
 from polu_export import NIN
 from polu_export.runtime.timing import interleave
+from polu_export.training.choices import from_recipe
 from polu_export.training.hardware import Hardware, claim_hardware
-from polu_export.training.settings import make_settings
 from polu_export.training.step import Stepper
 from polu_export.util.markdown import table
 
@@ -25,12 +25,12 @@ def steps(hardware: Hardware) -> dict[str, Callable[[], object]]:
     common = {"data": "", "classes": tuple("0123456789"), "preprocessing": "standardize"}
 
     def ours(activation: str, compiled: bool) -> Callable[[], object]:
-        settings = make_settings("paper", common | {"activation": activation})
+        settings = from_recipe("paper", common | {"activation": activation})
         network = NIN(settings.architecture).to(hardware.device)
         stepper = Stepper(network, settings, hardware, compiled)
         return lambda: stepper.step(pixels, labels, 0.9)
 
-    peer = replace_polus(NIN(make_settings("paper", common).architecture), by_hand).to(
+    peer = replace_polus(NIN(from_recipe("paper", common).architecture), by_hand).to(
         hardware.device
     )
     optimizer = torch.optim.SGD(peer.parameters(), 1e-5, momentum=0.9)

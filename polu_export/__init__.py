@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from polu_export.api.check import check
     from polu_export.api.evaluate import evaluate
     from polu_export.api.export import export
+    from polu_export.api.train import train
     from polu_export.data.tree import find_pictures
-    from polu_export.frontend.load import load
+    from polu_export.frontend.readers.dispatch import load
     from polu_export.models.architecture import Architecture
     from polu_export.models.checkpoint import save
     from polu_export.models.convert import convert
     from polu_export.models.nin import NIN
     from polu_export.runtime.predictor import Prediction, Predictor
-    from polu_export.training.start import train
     from polu_ops.module import PoLU
 
 # onnxruntime reports to its makers unless it finds this when it starts. It is the one setting of
@@ -56,9 +56,9 @@ _HOMES = {
     "evaluate": ".api.evaluate",
     "export": ".api.export",
     "find_pictures": ".data.tree",
-    "load": ".frontend.load",
+    "load": ".frontend.readers.dispatch",
     "save": ".models.checkpoint",
-    "train": ".training.start",
+    "train": ".api.train",
 }
 
 

@@ -13,12 +13,15 @@ from PIL import Image
 
 from polu_export.compiler.job import Job
 from polu_export.compiler.native.build import open_builder
+from polu_export.data.open import DataSource
 from polu_export.data.transform import Transform
-from polu_export.frontend.canonical import canonicalize
+from polu_export.frontend.passes import canonicalize
 from polu_export.graph.tools import serialize
 from polu_export.package.artifacts import find
 from polu_export.package.contract import Contract
 from polu_export.runtime.backends.onnx import Session
+from polu_export.training.choices import choose_settings
+from polu_export.training.options import Request
 from polu_ops import function
 
 ROOT = Path(__file__).parent.parent
@@ -93,3 +96,8 @@ def write_folder(root, per_class, seed=0, size=16):
         for i in range(per_class):
             picture(label, random, size).save(root / name / f"{i}.png")
     return root
+
+
+def settings_for(data, **options):
+    source = data if isinstance(data, DataSource) else DataSource(data)
+    return choose_settings(source, Request.of(**options))[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from polu_export.frontend.factory import build
+from polu_export.frontend.readers.factory import build
 from polu_export.training.paper.claim import EDITION
 from polu_export.training.paper.report import write_report
 from polu_export.training.paper.trials import read_outcomes

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def command(output: Path, **flags: Any) -> None:
     """Run the paper's experiments. Run it again to resume."""
     process.keep_freed_memory()
-    from polu_export.training.paper.trials import compare
+    from polu_export.api.compare import compare
 
     tables, left = compare(output, _print, **options.given(flags))
     say(f"The tables and plots are in {tables}")

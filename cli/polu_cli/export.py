@@ -33,7 +33,7 @@ def _format(flag: str) -> options.Decorator:
 @options.of(ExportOptions, DataOptions, CompileOptions, Hints)
 def command(source: str, output: Path, **flags: Any) -> None:
     """Write a verified package for a model file, or for a published model as hf:NAME."""
-    from polu_export.frontend.kinds import identify
+    from polu_export.frontend.readers.kinds import identify
 
     identify(source)  # Name a wrong file before torch takes seconds to load.
     process.limit_torch(None)

@@ -13,7 +13,7 @@ from polu_export.frontend.hints import Hints
 from polu_export.training.options import UNUSED_HINTS, DeviceOptions, RunSize, TrainOptions
 
 if TYPE_CHECKING:
-    from polu_export.training.run import Epoch
+    from polu_export.training.folder import Epoch
 
 
 @click.command("train")
@@ -27,7 +27,7 @@ def command(data: str | None, output: Path | None, **flags: Any) -> None:
     """Fine-tune a network, or train a PoLU-NIN, one of its baselines or your own network."""
     process.limit_torch(None)
     process.keep_freed_memory()
-    from polu_export.training.start import train
+    from polu_export.api.train import train
 
     try:
         best = train(data, output, report=_print_epoch, describe=say, **options.given(flags))

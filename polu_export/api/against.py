@@ -9,7 +9,7 @@ import onnx_ir as ir
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import HUB, Hints
-from polu_export.frontend.load import read_source
+from polu_export.frontend.readers.dispatch import read_source
 from polu_export.frontend.resolve import adapt, is_same_scale, settle
 from polu_export.frontend.source import Model, Source
 from polu_export.frontend.trace import Traced, trace
@@ -17,6 +17,7 @@ from polu_export.graph.protos import without_bytes_input
 from polu_export.package.artifacts import PLAIN
 from polu_export.package.contract import Contract
 from polu_export.package.manifest import Manifest
+from polu_export.package.migrate import require_recorded_scale, unrecorded
 from polu_export.package.read import Package
 from polu_export.parity.exposed import ExposedGraph
 from polu_export.parity.gate import describe_differences
@@ -37,10 +38,10 @@ def reference_from(model: Model, hints: Hints, package: Package) -> Reference:
         hints = replace(hints, mean=hints.mean or mean, std=hints.std or std)
     source = settle(_completed(own, hints, manifest), hints)
     contract = manifest.contract
-    if source.shape != contract.shape:
-        found = f"takes {list(contract.shape)}, and the checkpoint {list(source.shape or ())}"
+    if (shape := source.facts.shape or ()) != contract.shape:
+        found = f"takes {list(contract.shape)}, and the checkpoint {list(shape)}"
         raise MismatchError(f"the package {found}")
-    traced = trace(adapt(source), contract.dynamic_size)
+    traced = trace(adapt(source), contract.dynamic_size, contract.dtype)
     if difference := describe_differences(
         contract, _comparable(traced.contract, manifest), "the checkpoint"
     ):
@@ -77,43 +78,33 @@ def _read(model: Model, hints: Hints, manifest: Manifest) -> Source:
         return read_source(model, recorded)
 
 
-def _completed(own: Source, hints: Hints, manifest: Manifest) -> Source:
+def _completed(source: Source, hints: Hints, manifest: Manifest) -> Source:
     """The package's word counts where the source has none, or where a flag replaced it."""
-    contract = manifest.contract
-    recorded = {
+    contract, own, network = manifest.contract, source.facts, source.network
+    recorded: dict[str, object] = {
         "shape": contract.shape,
         "transform": contract.transform,
         "classes": contract.named_classes,
         "bgr": contract.bgr,
         "task": contract.task if contract.task in ("multi-label", "features") else None,
     }
-    overridden = set(manifest.source.overridden) - (set() if own.any_size else {"shape"})
+    overridden = set(manifest.source.overridden) - (set() if network.any_size else {"shape"})
     if own.task is None and contract.values != "logits":
         del recorded["task"]  # The network's own last layer settles it.
     taken = {k: v for k, v in recorded.items() if getattr(own, k) is None or k in overridden}
-    own = replace(own, **taken)  # type: ignore[arg-type]
-    if not (contract.unit_range or own.standardizes):  # The package takes its source's tensors.
-        own = replace(own, unit_range=False, mean=None, std=None)
-    if own.unit_range or not contract.unit_range or hints.mean or hints.std:
-        return own
-    if manifest.version == 1:
-        raise PoluError("this package does not record its --mean and --std: pass them again")
-    return replace(own, unit_range=True, mean=contract.mean, std=contract.std)
+    if not (contract.unit_range or network.standardizes):  # It takes its source's tensors.
+        taken |= {"unit_range": False, "mean": None, "std": None}
+    elif contract.unit_range and not (own.unit_range or hints.mean or hints.std):
+        require_recorded_scale(manifest.version)
+        taken |= {"unit_range": True, "mean": contract.mean, "std": contract.std}
+    return source.knowing(**taken)
 
 
 def _comparable(found: Contract, manifest: Manifest) -> Contract:
-    """Without the differences that lie in the spelling, the files' form or the package's age."""
+    """Without the differences that lie in the spelling or in the package's age."""
     contract = manifest.contract
-    same = ["dtype", "assumed_range"]
+    same = unrecorded(manifest.version, contract, found)
     known = found.mean is not None and contract.mean is not None
     if not known or is_same_scale(found.mean, found.std, contract.mean, contract.std):
         same += ["mean", "std"]
-    if (
-        manifest.version < 3
-    ):  # It did not read an ONNX file's metadata, or know pictures of two axes.
-        same += ["classes"] * (contract.classes is None) + ["bgr"] * (not contract.unit_range)
-        same += ["transform"] * (contract.transform is None)
-    if manifest.version == 1:
-        same += ["task", "values", "transform", "class_ids"]
-        same += ["classes"] * (found.task == "binary")
     return msgspec.structs.replace(found, **{name: getattr(contract, name) for name in same})

@@ -14,8 +14,8 @@ from polu_export.api.options import CheckOptions, FileChoice
 from polu_export.data.open import DataSource, take_data
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import Hints
+from polu_export.graph.operators import is_quantized
 from polu_export.graph.protos import without_bytes_input
-from polu_export.graph.quantized import is_quantized
 from polu_export.package.artifacts import PLAIN, Artifact
 from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.package.read import Package, is_in_package, open_package
@@ -114,7 +114,11 @@ def check_package(
         return gate.verify(artifact, package.read(artifact.name), goldens, accuracy, recorded)
 
     results = []
-    if against is None and PLAIN in manifest.artifacts and (real or any(a.layers for a in wanted)):
+    if (
+        against is None
+        and PLAIN in manifest.artifacts
+        and (real or any(a.format.shows_layers for a in wanted))
+    ):
         # It is about to judge the others, so it is judged first, where it will do so.
         judge = verify(PLAIN, gate if PLAIN in wanted else replace(gate, provider="cpu", real=None))
         if judge.problem or PLAIN in wanted:

@@ -9,12 +9,12 @@ from polu_export.package.read import Package
 def choose_files(package: Package, choice: FileChoice) -> tuple[list[Artifact], dict[str, str]]:
     """The files to run, and why each other model file is not run."""
     held = package.manifest.artifacts
-    if choice.native and not any(artifact.is_code for artifact in held):
+    if choice.native and not any(artifact.format.is_code for artifact in held):
         raise PoluError(f"{package.folder} holds no native library: export it with --native")
     named = [package.artifact(name) for name in choice.files]
-    wanted = [a for a in held if a in named or (choice.native if a.is_code else not named)]
+    wanted = [a for a in held if a in named or (choice.native if a.format.is_code else not named)]
     skipped = dict.fromkeys(package.manifest.unknown, "this release does not know its kind")
     for artifact in held:
-        if artifact.is_code and artifact not in wanted and not named:
+        if artifact.format.is_code and artifact not in wanted and not named:
             skipped[artifact.name] = "it is code; pass --native to run it"
     return wanted, skipped

@@ -119,8 +119,7 @@ def _open_source(
     model: str | os.PathLike[str], run: RunOptions, hints: Hints
 ) -> tuple[Engine, Contract]:
     from polu_export.frontend.resolve import open_source
-    from polu_export.frontend.running import source_engine
     from polu_export.frontend.trace import describe_source
 
     source = open_source(model, hints)
-    return source_engine(source, run.threads, run.provider), describe_source(source)
+    return source.network.engine(run.threads, run.provider), describe_source(source)

@@ -24,14 +24,14 @@ from polu_export.data.open import DataSource, take_data
 from polu_export.data.tensors import read_tensors
 from polu_export.errors import MismatchError, PoluError, explained, warn
 from polu_export.frontend.hints import Hints
+from polu_export.frontend.networks.of_onnx import OnnxNetwork
 from polu_export.frontend.resolve import open_source
 from polu_export.frontend.source import Model, Source
 from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import VARIANT_KEY, Noise
-from polu_export.graph.quantized import is_standard
+from polu_export.graph.operators import is_standard
 from polu_export.package import triton
-from polu_export.package.artifacts import FAST, FLAGS, PLAIN, Artifact, chosen
-from polu_export.package.contract import Contract
+from polu_export.package.artifacts import FAST, FLAGS, ONNX, PLAIN, Artifact, chosen
 from polu_export.package.manifest import GOLDEN, MANIFEST, README, File, Manifest
 from polu_export.package.readme import package_readme
 from polu_export.package.results import LossyResult, Report
@@ -74,7 +74,7 @@ def export(
     artifacts = chosen(flags | set(FAST.flags if options.triton else ()))
     if compiling.max_drop > 100:
         raise PoluError(f"--max-drop must be 0 to 100 points, not {compiling.max_drop}")
-    if compiling.target and not any(artifact.is_code for artifact in artifacts):
+    if compiling.target and not any(artifact.format.is_code for artifact in artifacts):
         raise PoluError("--target applies only with --native")
     builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
@@ -84,12 +84,13 @@ def export(
     with staged(Path(out_dir), inputs) as folder:
         before = listed_files(Path(out_dir))
         with progress("Exporting"):
-            traced = trace(opened, options.dynamic_size)
-        contract = _contract(traced, options, hints)
+            traced = trace(opened, options.dynamic_size, options.input)
+        contract = traced.contract
+        _require_fitting(traced, options, hints)
         if in_memory:
             tensors = read_tensors(options.data, contract.shape, contract.to_pixels, contract.names)
             images = _open_images(tensors, artifacts)
-        if traced.reference.quantized and any(a.lossy or a.is_code for a in artifacts):
+        if traced.reference.quantized and any(a.lossy or a.format.is_code for a in artifacts):
             raise PoluError("the source is quantised already: drop --int8, --fp16 and --native")
         job = SourceJob(traced.canonical.model, contract, compiling, source=opened)
         if images and any(artifact.lossy for artifact in artifacts):
@@ -123,7 +124,7 @@ def _open_images(
     return held_out, held_out
 
 
-def _contract(traced: Traced, options: ExportOptions, hints: Hints) -> Contract:
+def _require_fitting(traced: Traced, options: ExportOptions, hints: Hints) -> None:
     variant = traced.canonical.model.metadata_props.get(VARIANT_KEY)
     if hints.variant not in (None, variant):
         raise PoluError(f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU")
@@ -131,11 +132,10 @@ def _contract(traced: Traced, options: ExportOptions, hints: Hints) -> Contract:
         traced.contract.for_pictures()
     if options.input == "uint8" and len(traced.contract.shape) != 3:
         raise PoluError("--input uint8 needs a network whose input has an axis for its channels")
-    return msgspec.structs.replace(traced.contract, dtype=options.input)
 
 
 def _is_standard(source: Source) -> bool:
-    return not isinstance(source.network, onnx.ModelProto) or is_standard(source.network)
+    return not isinstance(source.network, OnnxNetwork) or is_standard(source.network.model)
 
 
 class _Writer:
@@ -157,11 +157,10 @@ class _Writer:
     ) -> None:
         with explained(f"cannot write {artifact.name}"), progress(f"Building {artifact.name}"):
             built = build(job, artifact)
-            if artifact.layers == "graph" and _is_standard(job.source):
+            if artifact.format is ONNX and _is_standard(job.source):
                 with spilled(built.content) as saved:
                     onnx.checker.check_model(saved, full_check=True)
-        # Only the ONNX files take other sizes.
-        goldens = self.goldens if artifact.layers == "graph" else {MAIN: self.goldens[MAIN]}
+        goldens = self.goldens if artifact.format.any_size else {MAIN: self.goldens[MAIN]}
         runnable = built.stand_in or built.content
         if artifact.lossy:
             with open_engine(artifact, runnable) as run:
@@ -178,7 +177,7 @@ class _Writer:
                 f"{artifact.name} fails parity, so nothing was written: {result.problem}"
             )
         self._write({artifact.name: built.content} | built.companions)
-        if for_triton and artifact.layers == "graph" and artifact is not PLAIN:
+        if for_triton and artifact.format is ONNX and artifact is not PLAIN:
             dims = Session(built.content, once=True).output_dims
             self._write(triton.repository(artifact, built.content, job.contract, dims))
         self.held_to[artifact] = goldens
@@ -197,7 +196,7 @@ class _Writer:
             source=job.source.origin,
             contract=job.contract,
             variant=variant,
-            architecture=msgspec.to_builtins(job.source.architecture),
+            architecture=msgspec.to_builtins(job.source.network.architecture),
             near_misses=tuple(traced.canonical.near_misses),
             files=self.files,
             top1=self._top1(),

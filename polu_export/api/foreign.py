@@ -11,10 +11,10 @@ import onnx_ir as ir
 from polu_export.data.open import DataSource
 from polu_export.errors import MismatchError, PoluError, explained
 from polu_export.frontend.hints import Hints
-from polu_export.frontend.kinds import identify
-from polu_export.frontend.load import read_source
+from polu_export.frontend.networks.of_onnx import OnnxNetwork
+from polu_export.frontend.readers.dispatch import read_source
+from polu_export.frontend.readers.kinds import identify
 from polu_export.frontend.resolve import adapt, settle
-from polu_export.frontend.running import source_engine
 from polu_export.frontend.source import Model, Source
 from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import LAYERS_KEY, Layer, encode_layers
@@ -37,22 +37,24 @@ def check_file(
     if identify(path) != "onnx":
         raise PoluError(f"{path} is neither a package nor an ONNX file")
     start, file, own = time.perf_counter(), read_source(path, Hints()), read_source(against, hints)
-    if file.shape and own.shape not in (None, file.shape) and not own.any_size:
+    theirs, shape = file.facts, own.facts.shape
+    if theirs.shape and shape and shape != theirs.shape and not own.network.any_size:
         raise MismatchError(
-            f"{path.name} takes {list(file.shape)}, and the checkpoint {list(own.shape or ())}"
+            f"{path.name} takes {list(theirs.shape)}, and the checkpoint {list(shape)}"
         )
-    source = settle(own, replace(hints, input_shape=hints.input_shape or file.shape))
-    if file.classes and source.classes and file.classes.names != source.classes.names:
+    source = settle(own, replace(hints, input_shape=hints.input_shape or theirs.shape))
+    facts = source.facts
+    if theirs.classes and facts.classes and theirs.classes.names != facts.classes.names:
         raise MismatchError(f"{path.name} and the checkpoint have different class names")
-    file = replace(file, shape=source.shape, output_key=_output_key(file, source))
-    if not source.standardizes and not file.standardizes:
-        file = replace(file, unit_range=source.unit_range, mean=source.mean, std=source.std)
-        file = replace(file, bgr=source.bgr if file.bgr is None else file.bgr)
+    file = file.knowing(shape=facts.shape, output_key=_output_key(file, facts.output_key))
+    if not source.network.standardizes and not file.network.standardizes:
+        bgr = facts.bgr if theirs.bgr is None else theirs.bgr
+        file = file.knowing(unit_range=facts.unit_range, mean=facts.mean, std=facts.std, bgr=bgr)
     ours, file = trace(adapt(source)), adapt(file)
     contract, golden = ours.contract, make_goldens(ours.reference, ours.contract)[MAIN]
     with (
         explained(f"{path.name} does not run"),
-        source_engine(file, run.threads, run.provider, "all") as engine,
+        file.network.engine(run.threads, run.provider, "all") as engine,
     ):
         gate = Gate(ours.reference, contract)
         logits = [gate.compare(MAIN, engine(golden.inputs), golden.logits, golden)]
@@ -67,12 +69,10 @@ def check_file(
     return Report(ours.reference.name, run.provider, (result,))
 
 
-def _output_key(file: Source, source: Source) -> str | None:
-    outputs = [value.name for value in file.network.graph.output]  # type: ignore[union-attr]
-    known = source.output_key in outputs or (
-        len(outputs) > 1 and str(source.output_key).isdecimal()
-    )
-    return source.output_key if known else None
+def _output_key(file: Source, key: str | None) -> str | None:
+    assert isinstance(file.network, OnnxNetwork)
+    outputs = [value.name for value in file.network.model.graph.output]
+    return key if key in outputs or (len(outputs) > 1 and str(key).isdecimal()) else None
 
 
 def _by_layer(ours: Traced, file: Source, x: Floats, passed: bool) -> tuple[LayerResult, ...]:

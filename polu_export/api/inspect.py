@@ -65,34 +65,32 @@ def _describe_source(model: str | os.PathLike[str], hints: Hints) -> Description
     import onnx_ir as ir
     import torch
 
+    from polu_export.frontend.networks.of_torch import TorchNetwork
     from polu_export.frontend.resolve import open_source
     from polu_export.frontend.trace import describe_source, trace
-    from polu_export.models.nin import NIN
     from polu_ops.module import PoLU
 
     source, layers = open_source(model, hints), []
-    variant: str | None
-    if isinstance(source.network, NIN):
+    network, variant = source.network, None
+    if isinstance(network, TorchNetwork) and network.architecture:
         contract = describe_source(source)
-        for name, layer in source.network.named_modules():
+        for name, layer in network.module.named_modules():
             if isinstance(layer, PoLU):
+                variant = layer.variant
                 layer.register_forward_hook(
                     lambda m, x, y, name=name: layers.append(
                         _summary(name, m.exponent.numpy(), x[0].numpy(), y.numpy())
                     )
                 )
         with torch.no_grad():
-            source.network(torch.from_numpy(_inputs(contract)))
-        variant = source.network.architecture.variant if layers else None
+            network.module(torch.from_numpy(_inputs(contract)))
     else:  # Only the steps of an export find a hand-written PoLU.
         traced = trace(source)
         graph, contract = traced.canonical.model, traced.contract
-        layers, variant = (
-            _in_graph(ir.to_proto(graph), contract),
-            graph.metadata_props.get(VARIANT_KEY),
-        )
+        layers = _in_graph(ir.to_proto(graph), contract)
+        variant = graph.metadata_props.get(VARIANT_KEY)  # type: ignore[assignment]
     sizes = {Path(model).name: Path(model).stat().st_size} if Path(model).is_file() else {}
-    return _describe(msgspec.to_builtins(source.architecture), variant, contract, layers, sizes)
+    return _describe(msgspec.to_builtins(network.architecture), variant, contract, layers, sizes)
 
 
 def _inputs(contract: Contract) -> Floats:
@@ -136,12 +134,11 @@ def _describe(
     layers: list[Exponents],
     sizes: dict[str, int],
 ) -> Description:
-    known = contract.unit_range or contract.assumed_range
     return Description(
         architecture and {name: value for name, value in architecture.items() if name != "classes"},
         variant,
         contract.describe(),
-        contract.transform.describe() if contract.transform and known else None,
+        contract.for_pictures().describe() if contract.takes_pictures else None,
         contract.describe_output(),
         contract.classes,
         layers,

@@ -2,8 +2,9 @@
 
 import os
 from dataclasses import dataclass
+from typing import get_args
 
-from polu_export.package.artifacts import ARTIFACTS
+from polu_export.package.artifacts import ARTIFACTS, Form
 from polu_export.util.options import flag, switch
 
 KEYS = ", ".join(artifact.key for artifact in ARTIFACTS)
@@ -13,10 +14,8 @@ _Data = str | os.PathLike[str] | None
 @dataclass(frozen=True)
 class ExportOptions:
     data: _Data = flag("Real images, for parity and lossy files. None is stored.", metavar="PATH")
-    input: str = flag(
-        "What the files take; uint8 is channels last.",
-        default="float32",
-        choices=("float32", "uint8"),
+    input: Form = flag(
+        "What the files take; uint8 is channels last.", default="float32", choices=get_args(Form)
     )
     dynamic_size: bool = switch("Leave height and width free in the ONNX files.")
     triton: bool = switch("Also write a Triton model repository.")

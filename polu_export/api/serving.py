@@ -8,7 +8,7 @@ import numpy as np
 
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError
-from polu_export.package.artifacts import FAST, PLAIN, find
+from polu_export.package.artifacts import FAST, ONNX, PLAIN, find
 from polu_export.package.manifest import Manifest
 from polu_export.package.read import open_package
 from polu_export.runtime.engine import open_engine
@@ -36,8 +36,8 @@ def advice(manifest: Manifest, times: dict[str, float]) -> str:
     held = timed or [a for a in manifest.artifacts if a is not PLAIN]
     best = min(held, key=lambda a: times.get(a.name, 0) * _NOISE ** ((a is not FAST) + a.lossy))
     text = f"Serve {best.name}" + f" (--file {best.key})" * (best is not FAST and len(held) > 1)
-    portable = [a for a in held if a.layers == "graph"]
-    if best.is_code and portable:
+    portable = [a for a in held if a.format is ONNX]
+    if best.format.is_code and portable:
         text += f", or on onnxruntime {min(portable, key=lambda a: times.get(a.name, 0)).name}"
     missing = {
         "native": "--native is usually faster",

@@ -9,7 +9,8 @@ from polu_export.compiler.job import Built, Job
 from polu_export.errors import PoluError
 from polu_export.formats.pt2 import dump_pt2
 from polu_export.formats.torchscript import dump_torchscript
-from polu_export.frontend.programs import example_for, export_program, fixed_batch
+from polu_export.frontend.networks.of_torch import TorchNetwork
+from polu_export.frontend.networks.programs import example_for, export_program, fixed_batch
 from polu_export.frontend.source import Source
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY
@@ -32,26 +33,22 @@ class _FromBytes(nn.Module):
         return output
 
 
-def _network(job: SourceJob, artifact: Artifact) -> tuple[nn.Module, Tensor, dict[str, bytes]]:
-    network = job.source.network
-    if not isinstance(network, nn.Module):
+def _module(job: SourceJob, artifact: Artifact) -> tuple[nn.Module, Tensor, dict[str, bytes]]:
+    network, contract = job.source.network, job.contract
+    if not isinstance(network, TorchNetwork):
         raise PoluError(f"{artifact.name} {_CANNOT}")
-    example = torch.from_numpy(job.contract.encode(example_for(job.source).numpy()))
-    network = _FromBytes(network) if job.contract.dtype == "uint8" else network
-    return network, example, {CONTRACT_KEY: job.contract.to_json().encode()}
+    example = torch.from_numpy(contract.encode(example_for(contract.shape, network.batch).numpy()))
+    module = _FromBytes(network.module) if contract.dtype == "uint8" else network.module
+    return module, example, {CONTRACT_KEY: contract.to_json().encode()}
 
 
 def build_torchscript(job: SourceJob, artifact: Artifact) -> Built:
-    return Built(dump_torchscript(*_network(job, artifact)))
+    return Built(dump_torchscript(*_module(job, artifact)))
 
 
 def build_pt2(job: SourceJob, artifact: Artifact) -> Built:
-    network, example, notes = _network(job, artifact)
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in network.modules())
-    if (
-        scripted
-        or job.source.batch
-        or fixed_batch(program := export_program(network, example, [0]))
-    ):
+    (module, example, notes), network = _module(job, artifact), job.source.network
+    fixed = network.batch or (isinstance(network, TorchNetwork) and network.scripted)
+    if fixed or fixed_batch(program := export_program(module, example, [0])):
         raise PoluError(f"{artifact.name} {_CANNOT} whose batch size is free")
     return Built(dump_pt2(program, notes))

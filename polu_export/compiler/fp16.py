@@ -13,13 +13,13 @@ from onnxscript import TapeBuilder
 
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.job import Built, Job
+from polu_export.graph.operators import WEIGHTED
 from polu_export.graph.rules import Step, transformed
 from polu_export.graph.tools import constant, literal, tidy
 from polu_export.package.artifacts import Artifact
 from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Array
 
-_WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _LARGEST = 2.0**15  # Each tensor is scaled to reach this, by a power of two, which is exact.
 
 
@@ -50,7 +50,7 @@ def store_in_half(model: ir.Model, op_types: Collection[str], least: int = 0) ->
 def halve(model: ir.Model) -> ir.Model:
     """Winograd's kernels are left out: they are larger, and would magnify the rounding."""
     return transformed(
-        make_fast(model, compact=True), [Step(partial(store_in_half, op_types=_WEIGHTED)), tidy]
+        make_fast(model, compact=True), [Step(partial(store_in_half, op_types=WEIGHTED)), tidy]
     )
 
 

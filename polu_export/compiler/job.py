@@ -11,8 +11,8 @@ from onnxscript import TapeBuilder
 from polu_export.compiler.budget import Budget
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.options import CompileOptions
+from polu_export.graph.operators import is_quantized
 from polu_export.graph.protos import FLOAT_INPUT
-from polu_export.graph.quantized import is_quantized
 from polu_export.graph.tools import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, literal, serialize
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY, Contract

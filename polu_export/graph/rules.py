@@ -6,7 +6,9 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript.rewriter import MatchResult, RewritePass, RewriteRuleClassBase
 
-from polu_export.graph.tools import tidy
+from polu_export.graph.tools import item_shape, tidy
+
+_MOST_ROUNDS = 32
 
 
 class Rule(RewriteRuleClassBase):
@@ -27,20 +29,34 @@ class Rule(RewriteRuleClassBase):
 
 
 class Step(ir.passes.InPlacePass):
-    """A function that changes a model in place, as a pass."""
+    """A function that may change a model in place, as a pass that says whether it did."""
 
     def __init__(self, change: Callable[[ir.Model], object]) -> None:
         self.change = change
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
+        before = _state(model)
         self.change(model)
-        return ir.passes.PassResult(model, True)
+        return ir.passes.PassResult(model, _state(model) != before)
 
 
-def rewrites(*rules: type[Rule]) -> Step:
-    """One pass that applies all of `rules`."""
+def _state(model: ir.Model) -> list[object]:
+    """What later passes can act on. Names, and the symbols for free sizes, are not part of it."""
+    return [
+        (n, n.op_type, n.inputs, [*n.attributes.values()], [*map(item_shape, n.outputs)])
+        for n in model.graph
+    ]
+
+
+def repeated(*passes: ir.passes.PassBase) -> ir.passes.PassBase:
+    """These in turn, again and again, until none changes anything."""
+    return ir.passes.PassManager([*map(Step, passes)], steps=_MOST_ROUNDS)
+
+
+def rewrites(*rules: type[Rule]) -> ir.passes.PassBase:
+    """One pass that applies `rules` until none applies."""
     apply = RewritePass([rule.rule() for rule in rules])  # type: ignore[no-untyped-call]
-    return Step(lambda model: apply(model).modified and tidy(model))
+    return repeated(Step(lambda model: apply(model).modified and tidy(model)))
 
 
 def transformed(model: ir.Model, passes: Sequence[ir.passes.PassBase]) -> ir.Model:

@@ -8,6 +8,7 @@ from msgspec import Meta
 from polu_export.data import Interpolation
 from polu_export.data.transform import Transform
 from polu_export.models import Activation, Exponents, Preprocessing
+from polu_export.package.migrate import architecture_fields
 from polu_ops import Variant
 
 MAX_SIDE = 1024
@@ -53,5 +54,4 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
 
 def read_architecture(fields: dict[str, Any]) -> Architecture:
-    """As any release stored it. Format 1 has no `stretch`, since it always stretched."""
-    return msgspec.convert({"stretch": True} | fields, Architecture)
+    return msgspec.convert(architecture_fields(fields), Architecture)

@@ -4,6 +4,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_DROP = 0.5  # the points of top-1 that a lossy file may lose by default
+Form = Literal["float32", "uint8"]  # what the files take
+
+
+@dataclass(frozen=True)
+class Format:
+    backend: str  # a module of `runtime.backends`
+    shows_layers: bool = True  # to the gate
+    any_size: bool = False  # whether it can leave height and width free
+    is_code: bool = False  # Never loaded unless the user names it.
+
+
+ONNX, LIBRARY = Format("onnx", any_size=True), Format("native", is_code=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,16 +25,13 @@ class Artifact:
     flags: tuple[str, ...]  # the options of `export` that together ask for it
     purpose: str
     builder: str  # a function from a `Job` to a `Built`, below `polu_export`
-    backend: str = "onnx"  # a module of `runtime.backends`
+    format: Format = ONNX
     companions: tuple[str, ...] = ()  # other files that its builder writes
     # An exact file is held to the source's outputs. A lossy one is held to an accuracy budget when
     # it is exported, and after that to its own recorded outputs.
     lossy: bool = False
     needs_data: bool = False
-    # How the gate sees its layers: by cutting its graph, by asking its back end, or not at all.
-    layers: Literal["graph", "backend"] | None = "graph"
     weight_error: float = 0  # what rounded weights may add to a layer's limit
-    is_code: bool = False  # Never loaded unless the user names it.
     chunk: int = 2  # how many CIFAR-sized inputs a thread takes at a time, to stay in cache
 
 
@@ -68,10 +77,8 @@ ARTIFACTS = (
         flags=("native",),
         purpose="The network as a shared library for Linux, declared in `model.native.h`.",
         builder="compiler.native.build:build_float",
-        backend="native",
+        format=LIBRARY,
         companions=("model.native.h",),
-        layers="backend",
-        is_code=True,
         chunk=8,
     ),
     Artifact(
@@ -80,11 +87,9 @@ ARTIFACTS = (
         flags=("native", "int8"),
         purpose="The same interface in 8-bit and 16-bit integers, with slightly different outputs.",
         builder="compiler.native.build:build_int",
-        backend="native",
+        format=LIBRARY,
         lossy=True,
         needs_data=True,
-        layers="backend",
-        is_code=True,
         chunk=8,
     ),
     Artifact(
@@ -93,8 +98,7 @@ ARTIFACTS = (
         flags=("torchscript",),
         purpose="The network for `torch.jit.load`.",
         builder="api.torch_files:build_torchscript",
-        backend="torchscript",
-        layers=None,
+        format=Format("torchscript", shows_layers=False),
         chunk=16,
     ),
     Artifact(
@@ -103,8 +107,7 @@ ARTIFACTS = (
         flags=("pt2",),
         purpose="The network for `torch.export.load`.",
         builder="api.torch_files:build_pt2",
-        backend="pt2",
-        layers=None,
+        format=Format("pt2", shows_layers=False),
         chunk=16,
     ),
 )
@@ -121,6 +124,6 @@ def find(choice: str) -> Artifact | None:
 def chosen(flags: set[str]) -> list[Artifact]:
     """What these flags ask for. A file that is judged by layer brings `model.onnx`, its judge."""
     asked = [a for a in ARTIFACTS if flags.issuperset(a.flags)]
-    if not asked or any(a.layers for a in asked):
+    if not asked or any(a.format.shows_layers for a in asked):
         flags = flags | set(PLAIN.flags)
     return [a for a in ARTIFACTS if flags.issuperset(a.flags)]

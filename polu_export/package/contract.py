@@ -10,6 +10,7 @@ from polu_export.data.class_names import Classes
 from polu_export.data.dataset import Dataset, Rows
 from polu_export.data.transform import Pixels, Transform, to_unit_range
 from polu_export.errors import PoluError
+from polu_export.package.artifacts import Form
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
 
 CONTRACT_KEY = "polu.contract"  # under which each model file holds it too
@@ -26,12 +27,12 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     """What every model file of a package takes and gives. Shapes leave out the batch axis."""
 
     input: str = INPUT
-    dtype: Literal["float32", "uint8"] = "float32"  # Files that take bytes take channels last.
+    dtype: Form = "float32"  # Files that take bytes take channels last.
     shape: _Shape  # channels first
     dynamic_size: bool = False
     # Whether the graph holds its preprocessing, for pixels in 0 to 1. If not, the scale is unknown.
     unit_range: bool
-    assumed_range: bool = False  # Format 1 feeds pictures in 0 to 1 even then.
+    assumed_range: bool = False  # whether it is given pictures in 0 to 1 even then
     mean: tuple[float, ...] | None = None  # for the record: the graph applies these itself
     std: tuple[float, ...] | None = None
     bgr: bool = False  # whether the network takes blue first; with `unit_range`, the graph swaps
@@ -80,10 +81,14 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
         """Of a picture. A grey one may come without an axis for its channel."""
         return self.shape[0] if len(self.shape) == 3 else 1
 
+    @property
+    def takes_pictures(self) -> bool:
+        return self.transform is not None and (self.unit_range or self.assumed_range)
+
     def for_pictures(self) -> Transform:
         if self.transform is None:
             raise PoluError(f"the network takes {list(self.shape)}, which is no RGB or grey image")
-        if not self.unit_range and not self.assumed_range:
+        if not self.takes_pictures:
             raise PoluError(
                 "the scale of the network's input is unknown, so it cannot be given pictures: "
                 "export it with --mean and --std (--mean 0 --std 1 if it takes 0 to 1)"

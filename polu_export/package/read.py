@@ -11,7 +11,7 @@ import msgspec
 from polu_export.errors import PoluError, explained
 from polu_export.package.artifacts import FAST, Artifact, find
 from polu_export.package.manifest import FORMAT, GOLDEN, MANIFEST, VERSION, Manifest
-from polu_export.package.migrate import from_version_1
+from polu_export.package.migrate import manifest_fields
 from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
@@ -58,7 +58,7 @@ class Package:
     def artifact(self, choice: str | None = None) -> Artifact:
         """The file that `choice` names, briefly or in full; by default the fast float one."""
         held = self.manifest.artifacts
-        usable = [artifact for artifact in held if not artifact.is_code]
+        usable = [artifact for artifact in held if not artifact.format.is_code]
         found = find(choice) if choice else FAST if FAST in held else next(iter(usable), None)
         if found not in held:
             wanted = found.name if found else f"{choice or 'file'} of a kind that this release runs"
@@ -86,7 +86,7 @@ def open_package(folder: str | os.PathLike[str]) -> Package:
                 f"{folder} has package format version {version}, and this release reads "
                 f"up to {VERSION}: upgrade polu-export"
             )
-        manifest = msgspec.convert(from_version_1(fields) if version == 1 else fields, Manifest)
+        manifest = msgspec.convert(manifest_fields(fields), Manifest)
     for name in manifest.files:
         if not _INSIDE.fullmatch(name):
             raise PoluError(f"{path} lists {name!r}, which is not a file inside a package")

@@ -68,7 +68,7 @@ def package_readme(artifacts: Sequence[Artifact], contract: Contract, has_polu: 
 
 
 def _snippet(artifact: Artifact, contract: Contract) -> str:
-    library, run = _RUN[artifact.backend]
+    library, run = _RUN[artifact.format.backend]
     run = run.format(name=artifact.name)
     if not (contract.transform and contract.unit_range):
         batch = f"batch = np.zeros({(1, *contract.shape)}, np.float32)  # Put your input here."

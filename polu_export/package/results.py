@@ -64,7 +64,7 @@ class LossyResult(msgspec.Struct, frozen=True):
     # The layers that were left more exact to meet the budget.
     kept_in_float: tuple[str, ...] = ()
     kept_in_16_bits: tuple[str, ...] = ()
-    # The estimated loss in points, and its 90% interval. Formats 1 and 2 have only the counts.
+    # The estimated loss in points, and its 90% interval. Without them, the counts stand in.
     loss: float | None = None
     interval: tuple[float, float] | None = None
     pictures: str | None = None  # `held-out` or `validation`, if they are known to be

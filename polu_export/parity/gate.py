@@ -15,7 +15,7 @@ from polu_export.data.synthetic import for_layers
 from polu_export.errors import explained
 from polu_export.graph.layers import Noise
 from polu_export.graph.protos import weights_aside, without_bytes_input
-from polu_export.package.artifacts import MAX_DROP, PLAIN, Artifact
+from polu_export.package.artifacts import MAX_DROP, ONNX, PLAIN, Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
 from polu_export.parity.exposed import Exposed, ExposedBackend, ExposedGraph
@@ -85,7 +85,7 @@ class Gate:
             logits = list(self._on_golden(artifact, content, goldens))
             if self.real:
                 logits.append(self._on_real_images(artifact, content, self.real, accuracy))
-            if artifact.layers and not self.reference.quantized:
+            if artifact.format.shows_layers and not self.reference.quantized:
                 layers, defect = self._by_layer(
                     artifact, content, goldens[MAIN].inputs, recorded, noise
                 )
@@ -104,7 +104,7 @@ class Gate:
     ) -> Iterator[LogitResult]:
         """Each batch runs as it is given, as on a server."""
         with open_engine(artifact, content, self.threads, self.provider) as engine:
-            if artifact.layers == "graph":
+            if artifact.format is ONNX:
                 backend = Session(content, self.threads, self.provider, self.level, once=True)
             else:
                 backend = engine.backend(engine.threads)  # type: ignore[assignment]
@@ -153,7 +153,7 @@ class Gate:
     ) -> tuple[tuple[LayerResult, ...], str | None]:
         with ExitStack() as stack:
             file: Exposed
-            if artifact.layers == "graph":
+            if artifact.format is ONNX:
                 model, weights = stack.enter_context(weights_aside(content))
                 options = {"threads": self.threads, "provider": self.provider, "level": self.level}
                 file = ExposedGraph(model, weights=weights, **options)
@@ -203,7 +203,7 @@ def describe_differences(one: Contract, other: Contract, other_name: str) -> str
 
 def _lost_layers(artifact: Artifact, file: Exposed, recorded: FileResult | None) -> str | None:
     """A graph must hold each weighted layer, and any file each layer that it held at export."""
-    needed = [x.name for x in file.layers if x.weighted and artifact.layers == "graph"]
+    needed = [x.name for x in file.layers if x.weighted and artifact.format is ONNX]
     needed += [layer.name for layer in recorded.layers] if recorded else []
     lost = [name for name in dict.fromkeys([*needed, OUTPUT]) if name not in file.held]
     if lost:

@@ -14,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from polu_export.graph.layers import Noise
+from polu_export.graph.operators import WEIGHTED
 from polu_export.graph.protos import cut
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import AnyBatch
@@ -24,7 +25,6 @@ STEP = 2.0**-22  # four roundings of float32, since an operator makes several
 # itself, which runtimes divide among a vector's lanes.
 _ADDITION, _PARTS = 2.0**-24, 16
 HALF_STEP = 2.0**-11  # one rounding of float16
-_WEIGHTED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _REDUCING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
 _CANCELLING = {
     "Add", "BatchNormalization", "GroupNormalization", "InstanceNormalization",
@@ -54,11 +54,11 @@ def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
     for original in model.graph.node:
         node, kind = onnx.NodeProto(), "" if original.domain else original.op_type
         node.CopyFrom(original)
-        if kind in _WEIGHTED | _REDUCING | _CANCELLING:
-            step = STEP + weight_step * (kind in _WEIGHTED)
+        if kind in WEIGHTED | _REDUCING | _CANCELLING:
+            step = STEP + weight_step * (kind in WEIGHTED)
             node.input[:] = [shaker.moved(n, step) if n in floats else n for n in node.input]
         if (
-            kind in _WEIGHTED | _REDUCING | _FROM_ONE | _FROM_ONE_TIMES_X
+            kind in WEIGHTED | _REDUCING | _FROM_ONE | _FROM_ONE_TIMES_X
             and node.output[0] in floats
         ):
             name, node.output[0] = node.output[0], shaker.name()

@@ -152,7 +152,7 @@ def open_engine(
     artifact: Artifact, content: bytes, threads: int | None = None, provider: str = CPU
 ) -> Engine:
     try:
-        module = import_module(f"polu_export.runtime.backends.{artifact.backend}")
+        module = import_module(f"polu_export.runtime.backends.{artifact.format.backend}")
     except ModuleNotFoundError as error:
         missing = f"{artifact.name} needs {error.name}, which is not installed"
         raise PoluError(f"{missing}: choose with --file") from None

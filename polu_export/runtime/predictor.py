@@ -49,7 +49,7 @@ class Predictor:
         self.classes = self.contract.names
         self._path = opened.folder.absolute() / artifact.name
         self._sha256 = opened.manifest.files[artifact.name].sha256
-        self._any_size = self.contract.dynamic_size and artifact.layers == "graph"
+        self._any_size = self.contract.dynamic_size and artifact.format.any_size
         self._engine = open_engine(artifact, opened.read(artifact.name), run.threads, run.provider)
         self._engine.backend(self._engine.threads)  # A file that cannot run is refused now.
         # The slack is for resizing filters, which overshoot.
@@ -80,8 +80,7 @@ class Predictor:
     def _as_floats(self, batch: Array) -> Floats:
         if self.contract.dtype == "float32" and batch.dtype.kind == "f":
             return batch.astype(np.float32)
-        known = self.contract.unit_range or self.contract.assumed_range
-        if batch.dtype != np.uint8 or not known:
+        if batch.dtype != np.uint8 or not (self.contract.unit_range or self.contract.assumed_range):
             raise PoluError(f"expected {self.contract.describe()}, not {batch.dtype}")
         return to_unit_range(batch)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from polu_export.training.run import Epoch
+from polu_export.training.folder import Epoch
 from polu_export.util.files import atomic_write
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from polu_export.data.dataset import Dataset
+from polu_export.data.transform import Size
 from polu_export.errors import PoluError, explained
 from polu_export.package.contract import Contract
 from polu_export.training.division import balanced
@@ -81,3 +82,9 @@ class Images:
 
     def close(self) -> None:
         self._file.close()
+
+
+def usual_size(dataset: Dataset) -> Size:
+    """The images' own, if that is small and uniform."""
+    size, *others = dataset.sizes(32)
+    return size if not others and min(size) >= 8 and max(size) <= 96 else (32, 32)

@@ -13,11 +13,11 @@ from torch import nn
 from polu_export.errors import PoluError
 from polu_export.models.copying import copy_module
 from polu_export.training.curves import draw_curves
+from polu_export.training.finetune.head import calibrate_head
+from polu_export.training.folder import BEST, CURVES, LAST, Epoch, write_metrics
 from polu_export.training.hardware import Hardware
-from polu_export.training.head import calibrate_head
 from polu_export.training.images import Images
 from polu_export.training.objective import Objective
-from polu_export.training.run import BEST, CURVES, LAST, Epoch, write_metrics
 from polu_export.training.saving import State, save_best, save_last
 from polu_export.training.settings import Settings
 from polu_export.training.step import Stepper
@@ -45,7 +45,7 @@ class Loop:
     train: Images
     validation: Images
     batch: int
-    deadline: float  # as `time.time()`
+    deadline: float = math.inf  # as `time.time()`
 
     def run(self, report: Callable[[Epoch], None]) -> list[Epoch]:
         self._rows = self.train.rows(self.settings.balance)

@@ -1,12 +1,15 @@
 """The options of `train` and `compare`. What is left out comes from the recipe."""
 
 import os
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
+from polu_export.errors import PoluError
+from polu_export.frontend.hints import Hints
 from polu_export.models import Activation, Exponents, Preprocessing
 from polu_export.training.recipes import RECIPES
-from polu_export.util.options import flag, switch
+from polu_export.util.options import flag, given, refuse_rest, switch, take
 
 EXPERIMENTS = ("table", "activations", "sharing", "variant", "gradient", "sweep", "rivals")
 UNUSED_HINTS = ("classes", "multi_label", "regression")  # The data names the classes.
@@ -69,3 +72,35 @@ class CompareOptions:
     seeds: int = flag("Runs of each network.", int, 3, least=1)
     jobs: int = flag("Runs at a time.", int, 1, least=1)
     minutes: float | None = flag("Save and stop after this long.", float, least=0)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of a run."""
+
+    size: RunSize = field(default_factory=RunSize)
+    options: TrainOptions = field(default_factory=TrainOptions)
+    hints: Hints = field(default_factory=Hints)
+    others: Mapping[str, Any] = field(default_factory=dict)  # fields of a recipe that have no flag
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Request":
+        refuse_rest({name: keywords[name] for name in UNUSED_HINTS if name in keywords})
+        if keywords.get("max_slope", 1) is None:
+            keywords["exact_gradient"] = True
+        known = take(RunSize, keywords), take(TrainOptions, keywords), take(Hints, keywords)
+        return cls(*known, {name: value for name, value in keywords.items() if value is not None})
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """All but the hints, as fields of `Settings` and of `Architecture`."""
+        options, fields = self.options, given(self.size) | given(self.options)
+        if fields.pop("exact_gradient", False):
+            if options.max_slope is not None:
+                raise PoluError("choose one of --max-slope and --exact-gradient")
+            fields["max_slope"] = None
+        if options.scale == 0:
+            fields["scale"] = None
+        if options.size and len(options.size) == 1:
+            fields["size"] *= 2
+        return fields | dict(self.others)

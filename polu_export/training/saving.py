@@ -13,8 +13,8 @@ from polu_export.models.copying import copy_module
 from polu_export.models.devices import move
 from polu_export.models.modes import set_mode
 from polu_export.package.contract import CONTRACT_KEY
+from polu_export.training.folder import Epoch
 from polu_export.training.hardware import Hardware
-from polu_export.training.run import Epoch
 from polu_export.training.settings import Settings
 from polu_export.training.step import Stepper
 
@@ -32,7 +32,7 @@ class State(msgspec.Struct):
 
 
 def as_program(model: nn.Module, settings: Settings) -> bytes:
-    from polu_export.frontend.programs import export_program
+    from polu_export.frontend.networks.programs import export_program
 
     contract = settings.contract
     plain = set_mode(move(copy_module(model), "cpu"), training=False)

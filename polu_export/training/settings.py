@@ -8,30 +8,42 @@ import msgspec
 from msgspec import Meta
 
 from polu_export.data.options import DataOptions
-from polu_export.data.transform import Transform
-from polu_export.errors import explained
 from polu_export.models.architecture import Architecture
 from polu_export.package.contract import Contract
-from polu_export.training.recipes import RECIPES
 
 _WARM_UP = (0.05, 0.25, 0.5)  # one epoch each
 
 
-class Start(msgspec.Struct, frozen=True, kw_only=True):
-    """A network that is not a new NIN, and how to build it again."""
+class NewNin(msgspec.Struct, frozen=True, tag=True):
+    architecture: Architecture
+
+    @property
+    def contract(self) -> Contract:
+        own = self.architecture
+        return Contract(
+            shape=(3, *own.size),
+            unit_range=True,
+            transform=own.transform,
+            output_shape=(len(own.classes),),
+            classes=own.classes,
+        )
+
+
+class Transfer(msgspec.Struct, frozen=True, tag=True):
+    """Any other network, and how to build it again."""
 
     init: str | None  # None for new weights
-    hints: dict[str, Any]
+    hints: dict[str, Any]  # as they were given
     to_polu: dict[str, Any] | None  # the options of `convert`, if its activations are replaced
     contract: Contract  # of the result
+    architecture: Architecture | None  # set if the result is a NIN
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data: str
     reading: DataOptions = DataOptions()
-    recipe: str | None = None
-    architecture: Architecture | None  # set if the result is a NIN
-    start: Start | None = None
+    recipe: str
+    start: NewNin | Transfer
     epochs: Annotated[int, Meta(ge=1, le=100_000)]
     optimizer: Literal["sgd", "muon", "adam"]
     schedule: Literal["step", "stages", "linear"]
@@ -49,9 +61,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     calibrate: bool = False  # whether the result's probabilities are fitted on validation
     augment: bool = True
     flip: bool = True  # whether augmentation mirrors pictures
-    # Where the validation pictures come from. Runs of formats 1 and 2 drew them from all classes.
-    validation: Literal["own", "by class", "drawn"] = "drawn"
-    balance: bool = False  # whether the pictures of rare classes are repeated
+    # The data's own validation split, a share of each class, or a draw from all pictures.
+    validation: Literal["own", "by class", "drawn"] = "by class"
+    balance: bool = True  # whether the pictures of rare classes are repeated
     batch_size: Annotated[int, Meta(ge=2)] = 128
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     limit: Annotated[int, Meta(ge=4)] | None = None
@@ -59,20 +71,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def contract(self) -> Contract:
-        if self.start:
-            return self.start.contract
-        assert self.architecture
-        return Contract(
-            shape=(3, *self.architecture.size),
-            unit_range=True,
-            transform=self.architecture.transform,
-            output_shape=(len(self.architecture.classes),),
-            classes=self.architecture.classes,
-        )
+        return self.start.contract
 
     @property
-    def transform(self) -> Transform:
-        return self.contract.for_pictures()
+    def architecture(self) -> Architecture | None:
+        return self.start.architecture
+
+    @property
+    def init(self) -> str | None:
+        return self.start.init if isinstance(self.start, Transfer) else None
 
     def rate(self, progress: float) -> float:
         """The share of the learning rate in use, `progress` of the way through the run."""
@@ -94,12 +101,3 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def trims(self, progress: float) -> bool:
         """Whether to train on small crops, which cost less and regularise as a shift does."""
         return bool(self.trim and self.augment and self.architecture) and progress < 0.7
-
-
-def make_settings(recipe: str, options: dict[str, Any]) -> Settings:
-    """A recipe with `options` laid over it: fields of `Settings` and of `Architecture` alike."""
-    fields = {"validation": "by class", "balance": True, **RECIPES[recipe], **options}
-    fields["recipe"] = recipe
-    network = {name: fields.pop(name) for name in Architecture.__struct_fields__ if name in fields}
-    with explained("invalid training settings"):
-        return msgspec.convert(msgspec.to_builtins({"architecture": network} | fields), Settings)

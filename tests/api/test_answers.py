@@ -118,7 +118,7 @@ def test_bytes_and_any_size_in_every_kind_of_file(checkpoint, model, data, tmp_p
     options = {"input": "uint8", "dynamic_size": True, "data": data, "max_drop": 100}
     manifest = polu_export.export(checkpoint, out_dir=tmp_path / "p", **formats, **options)
     for artifact in manifest.artifacts:
-        size = (29, 40) if artifact.layers == "graph" else (16, 16)
+        size = (29, 40) if artifact.format.any_size else (16, 16)
         x = np.random.default_rng(0).integers(0, 200, (3, *size, 3), np.uint8)
         expected = model(torch.tensor(x).permute(0, 3, 1, 2) / 255).detach().numpy()
         error = np.abs(Predictor(tmp_path / "p", artifact.key).logits(x) - expected).max()

@@ -14,8 +14,7 @@ from polu_export import PoluError, Predictor
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.data.transform import Transform
 from polu_export.frontend.hints import Hints
-from polu_export.frontend.published import learn_preprocessing
-from polu_export.frontend.source import Source
+from polu_export.frontend.readers.published import learn_preprocessing
 
 
 def assert_same_answers(source, package):
@@ -78,9 +77,7 @@ def test_a_model_by_name(tmp_path):
 @pytest.mark.parametrize(("crop", "side"), [(224, 256), (224, 224), (224, 235), (32, 37), (63, 70)])
 def test_the_rounding_of_the_crop_is_learned(crop, side, round_down):
     theirs = Transform.of((crop, crop), side, False, "bicubic", round_down)
-    found = learn_preprocessing(
-        Source(None), lambda image: theirs.read(image) / 255, [side], Hints()
-    )
+    found = learn_preprocessing(lambda image: theirs.read(image) / 255, [side], Hints())
     assert found.transform == theirs
 
 
@@ -111,7 +108,7 @@ def test_a_padded_crop_does_not_spoil_the_mean():
     def process(image):
         return np.pad(np.asarray(image.resize((8, 8))).T / 255 - 0.4, [(0, 0), (1, 1), (1, 1)])
 
-    found = learn_preprocessing(Source(None), process, [8], Hints(resize=10))
+    found = learn_preprocessing(process, [8], Hints(resize=10))
     assert found.mean == pytest.approx([0.4] * 3)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import gelu, relu, softplus
 
 from polu_export import PoluError
-from polu_export.frontend.canonical import canonicalize
+from polu_export.frontend.passes import canonicalize
 from polu_export.graph.tools import constant
 from tests.helpers import canonical, normal, op_types, run
 

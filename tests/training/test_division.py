@@ -12,8 +12,7 @@ from polu_export import PoluError
 from polu_export.api.evaluate import evaluate
 from polu_export.data.open import DataSource
 from polu_export.training.division import balanced, validation_and_training
-from polu_export.training.plan import plan
-from tests.helpers import ROOT, picture
+from tests.helpers import ROOT, picture, settings_for
 
 SMALL = {"width": 0.1, "batch_size": 16, "device": "cpu"}
 
@@ -29,7 +28,7 @@ def write_classes(root, *counts):
 
 def counts(folder, **options):
     data = DataSource(folder)
-    parts = validation_and_training(data, plan(data, **options))
+    parts = validation_and_training(data, settings_for(data, **options))
     return [np.bincount(part.labels, minlength=len(part.classes)).tolist() for part in parts]
 
 
@@ -68,12 +67,12 @@ def test_mirror_images_are_different_classes_unless_the_user_says_so(tmp_path):
             Image.fromarray(pixels).save(tmp_path / "d" / name / f"{i}.png")
     best = polu_export.train(tmp_path / "d", tmp_path / "run", epochs=8, **SMALL)
     assert evaluate(best, tmp_path / "d").top1 > 95
-    assert plan(DataSource(tmp_path / "d"), flip=True).flip
+    assert settings_for(tmp_path / "d", flip=True).flip
 
 
 def test_cifar_is_known_to_bear_mirroring(cifar10):
-    assert plan(DataSource(cifar10)).flip
-    assert not plan(DataSource(cifar10), flip=False).flip
+    assert settings_for(cifar10).flip
+    assert not settings_for(cifar10, flip=False).flip
 
 
 def test_a_checkpoint_of_format_1_is_stretched_as_it_was_trained(tmp_path):

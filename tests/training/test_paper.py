@@ -8,15 +8,14 @@ import torch
 
 import polu_export
 from polu_export import PoluError
-from polu_export.data.open import DataSource
 from polu_export.models.nin import NIN
 from polu_export.models.preprocessing import PixelWhiten
-from polu_export.training.fit import _should_compile
 from polu_export.training.hardware import Hardware
 from polu_export.training.optimizers import build_optimizers
 from polu_export.training.paper.claim import claim
 from polu_export.training.paper.experiments import list_trials
-from polu_export.training.plan import plan
+from polu_export.training.prepare import _should_compile
+from tests.helpers import settings_for
 
 
 def test_whitening_keeps_the_scale_of_pixels():
@@ -41,13 +40,13 @@ def test_whitening_keeps_the_scale_of_pixels():
 
 
 def test_each_epochs_rate(data):
-    settings = plan(DataSource(data), recipe="paper")
+    settings = settings_for(data, recipe="paper")
     rates = [0.04 * settings.rate((epoch + 0.5) / 103) for epoch in range(settings.epochs)]
     assert rates == pytest.approx([0.002, 0.01, 0.02] + [0.04] * 80 + [0.004] * 10 + [0.0004] * 10)
 
 
 def test_each_parameters_rate(data):
-    settings = plan(DataSource(data), recipe="paper", width=0.05)
+    settings = settings_for(data, recipe="paper", width=0.05)
     model = NIN(settings.architecture)
     (optimizer,) = build_optimizers(model, settings)
     groups = {p: group for group in optimizer.param_groups for p in group["params"]}
@@ -91,7 +90,7 @@ def test_the_trials_that_test_the_paper_come_first():
     ],
 )
 def test_a_run_compiles_only_where_it_pays(data, device, activation, images, compiles):
-    settings = plan(DataSource(data), recipe="paper", activation=activation)
+    settings = settings_for(data, recipe="paper", activation=activation)
     assert (
         _should_compile(settings, images, Hardware(torch.device(device), False, True)) is compiles
     )

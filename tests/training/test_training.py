@@ -12,14 +12,12 @@ import torch
 import polu_export
 from polu_export import PoluError
 from polu_export.api.evaluate import evaluate
-from polu_export.data.open import DataSource
 from polu_export.training import loop
 from polu_export.training.augment import crop_and_flip
 from polu_export.training.hardware import claim_hardware
 from polu_export.training.objective import Objective
-from polu_export.training.plan import plan
 from polu_export.training.step import Stepper
-from tests.helpers import write_folder
+from tests.helpers import settings_for, write_folder
 
 SMALL = {"width": 0.05, "batch_size": 16, "epochs": 3, "device": "cpu"}
 FLAGS = ["--width", "0.05", "--batch-size", "16", "--device", "cpu"]
@@ -131,7 +129,7 @@ def test_it_trains_without_a_compiler(data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_the_training_graph_is_the_network(data, bfloat16):
-    settings = plan(DataSource(data), width=0.1, augment=False)
+    settings = settings_for(data, width=0.1, augment=False)
     model, labels = polu_export.NIN(settings.architecture), torch.arange(16) % 3
     pixels = torch.randint(256, (16, 3, 16, 16), dtype=torch.uint8)
     expected = torch.nn.functional.cross_entropy(model(pixels / 255), labels, label_smoothing=0.1)

@@ -12,7 +12,7 @@ import polu_export
 from polu_export import PoLU, PoluError, Predictor, convert
 from polu_export.api.evaluate import evaluate
 from polu_export.api.inspect import describe
-from polu_export.training.branches import bearable_drift, open_branches
+from polu_export.training.finetune.branches import bearable_drift, open_branches
 from polu_export.training.optimizers import Muon
 from polu_export.training.step import Stepper
 from tests.helpers import UNIT, normal, write_folder

@@ -19,7 +19,6 @@ POOL_FIRST = rewrites(pooling.MaxPoolFirst)
 SHARED = (POOL_FIRST, rewrites(pooling.MaxPoolEdges, pooling.AveragePoolEdges))
 WINOGRAD = rewrites(winograd.Winograd)
 LOWERING = rewrites(lowering.LowerPolu)
-_SINK = rewrites(layout.SinkPastPolu, layout.SinkPastSum)
 FAST = (
     *SHARED,
     rewrites(pooling.ExtremesFirst),
@@ -28,8 +27,7 @@ FAST = (
     rewrites(attention.UnguardedSoftmax),
     WINOGRAD,
     rewrites(pointwise.PointwiseAsGemm),
-    _SINK,
-    _SINK,  # Again, for the activation after a residual sum.
+    rewrites(layout.SinkPastPolu, layout.SinkPastSum),
     rewrites(layout.CancelTransposes),
     rewrites(layout.HoistPastPolu),
     LOWERING,

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from polu_export.training.run import Epoch
+from polu_export.training.folder import Epoch
 
 # Each column of the paper's table: its data set, and whether it is augmented.
 COLUMNS = {
@@ -26,7 +26,7 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "leaky-relu": ("leaky ReLU", {"activation": "leaky-relu"}),
     "elu": ("ELU", {"activation": "elu"}),
     "gelu": ("GELU", {"activation": "gelu"}),
-    "unscaled": ("PoLU, without a scale", {"scale": None}),
+    "unscaled": ("PoLU, without a scale", {"scale": 0}),
     "shared": ("PoLU, one exponent per layer", {"exponents": "shared"}),
     "mirrored": ("PoLU, mirrored", {"variant": "mirrored"}),
     "exact": ("PoLU, exact gradient", {"max_slope": None}),

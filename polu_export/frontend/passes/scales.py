@@ -6,10 +6,10 @@ there is no weight to take it, and it stays as a `Mul`.
 
 import onnx_ir as ir
 
+from polu_export.graph.operators import WEIGHTED
 from polu_export.graph.tools import constant
 from polu_ops import OP_TYPE
 
-_LINEAR = {"Conv", "Gemm", "MatMul"}
 _COMMUTING = {
     "AveragePool", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean",
     "Reshape", "Transpose",
@@ -33,7 +33,7 @@ def _factor(node: ir.Node) -> float | None:
 def _has_own_weights(node: ir.Node | None) -> bool:
     return (
         node is not None
-        and node.op_type in _LINEAR
+        and node.op_type in WEIGHTED - {"Einsum"}  # It may have any number of factors.
         and all(constant(value) is not None for value in node.inputs[1:] if value)
     )
 

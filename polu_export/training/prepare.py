@@ -1,26 +1,29 @@
-"""Setting a run up: its network, its images and its limits."""
+"""Setting up a run's loop: its network, its images and its limits."""
 
 import math
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from polu_export.data.open import DataSource
 from polu_export.errors import PoluError
+from polu_export.frontend.source import Source
 from polu_export.models.devices import move
 from polu_export.models.nin import NIN
 from polu_export.training.division import validation_and_training
+from polu_export.training.finetune.initial import Transferred, warm_start
+from polu_export.training.finetune.transfer import reopen_start, transfer
+from polu_export.training.folder import LAST, hold_run, kept_source
 from polu_export.training.hardware import Hardware
 from polu_export.training.images import Images, require_room
-from polu_export.training.initial import Prepared, initialize
 from polu_export.training.loop import Loop
 from polu_export.training.objective import Objective
-from polu_export.training.run import LAST, Epoch, hold_run, kept_source
 from polu_export.training.saving import State, as_program, restore
-from polu_export.training.settings import Settings
+from polu_export.training.settings import NewNin, Settings
 from polu_export.training.step import Stepper
 from polu_export.util.machine import usable_memory
 
@@ -29,15 +32,11 @@ _COMPILE_FROM = {"cpu": 50_000, "cuda": 1_000_000}
 _SMALL_BATCH = 2**17  # pixels: no network's step on so few needs to be sized first
 
 
-def fit(
-    folder: Path,
-    settings: Settings,
-    data: DataSource,
-    hardware: Hardware,
-    report: Callable[[Epoch], None],
-    deadline: float = math.inf,
-) -> list[Epoch]:
-    """Train from the start, or from the folder's last checkpoint, to the end."""
+@contextmanager
+def prepared_loop(
+    folder: Path, settings: Settings, data: DataSource, hardware: Hardware, source: Source | None
+) -> Iterator[Loop]:
+    """At the start, or at the folder's last checkpoint. `source` is given if it is open already."""
     parts = validation_and_training(data, settings)
     batch = min(settings.batch_size, len(parts[1])) // hardware.processes * hardware.processes
     if batch < 2 * hardware.processes:
@@ -45,9 +44,8 @@ def fit(
     with ExitStack() as stack:
         if hardware.rank == 0:
             stack.enter_context(hold_run(folder))
-        torch.manual_seed(settings.seed)
-        prepared = _build(settings, folder)
-        model = prepared.network
+        made = _build(settings, folder, source)
+        model = made.network
         objective = Objective(model, settings, hardware.bfloat16)
         scratch = folder if folder.is_dir() else Path(tempfile.gettempdir())
         _require_memory(objective, batch // hardware.processes, hardware)
@@ -59,27 +57,39 @@ def fit(
         )
         state = State(len(train), hardware.processes, validation.fingerprint + train.fingerprint)
         resumes = hardware.from_leader((folder / LAST).exists())
-        if not resumes:
-            initialize(prepared, objective, train, batch)
+        if not resumes and settings.init:
+            warm_start(made, objective, train, batch)
+        elif not resumes and isinstance(model, NIN):
+            model.preprocess.fit(train)
+            if settings.head_gain is not None:
+                _start_as_he(model, settings.head_gain)
         stepper = Stepper(
             model, settings, hardware, _should_compile(settings, len(train), hardware)
         )
         if resumes:
             state = restore(folder / LAST, stepper, state, hardware)
-        loop = Loop(folder, settings, hardware, stepper, state, train, validation, batch, deadline)
-        return loop.run(report)
+        yield Loop(folder, settings, hardware, stepper, state, train, validation, batch)
 
 
-def _build(settings: Settings, folder: Path) -> Prepared:
-    if settings.start is None:
-        assert settings.architecture
-        return Prepared(NIN(settings.architecture))
-    from polu_export.training.transfer import prepare
+def _build(settings: Settings, folder: Path, source: Source | None) -> Transferred:
+    if isinstance(start := settings.start, NewNin):
+        torch.manual_seed(settings.seed)
+        return Transferred(NIN(start.architecture))
+    source = source or reopen_start(start, kept_source(folder), settings.seed)
+    torch.manual_seed(settings.seed)
+    made = transfer(source, start)
+    if start.architecture is None:
+        as_program(made.network, settings)  # If it cannot be stored, say so before the work.
+    return made
 
-    prepared = prepare(settings, kept_source(folder))
-    if settings.architecture is None:
-        as_program(prepared.network, settings)  # If it cannot be stored, say so before the work.
-    return prepared
+
+@torch.no_grad()
+def _start_as_he(network: NIN, head_gain: float) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    network.classifier.weight.mul_(head_gain)
+    network.classifier.bias.zero_()
 
 
 def _require_memory(objective: Objective, batch: int, hardware: Hardware) -> None:

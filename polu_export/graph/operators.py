@@ -1,9 +1,12 @@
-"""Graphs that came to us quantised, or with operators that ONNX does not define."""
+"""Kinds of operators: with weights, quantised, and those that ONNX does not define."""
 
 from collections.abc import Iterable
 from typing import Protocol
 
 import onnx
+
+# Each gives a sum of products of its first two inputs.
+WEIGHTED = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 
 
 class _Node(Protocol):

@@ -1,7 +1,6 @@
 """An ONNX file as the source."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,17 +10,21 @@ import onnx.inliner
 import onnx.parser
 
 from polu_export.errors import PoluError, explained
-from polu_export.frontend import onnx_ends
-from polu_export.frontend.onnx_notes import as_noted
+from polu_export.frontend.facts import Facts
+from polu_export.frontend.hints import Hints
+from polu_export.frontend.networks import onnx_ends
+from polu_export.frontend.networks.of_onnx import OnnxNetwork
+from polu_export.frontend.readers.onnx_notes import as_noted
 from polu_export.frontend.source import Source, limit_weights
 from polu_export.graph.protos import metadata, sort_nodes, without_bytes_input
 from polu_export.package.contract import CONTRACT_KEY, Contract
+from polu_export.package.migrate import scales_its_input
 from polu_export.runtime.backends.onnx import Session
 
 
-def read_onnx(path: Path) -> Source:
+def read(path: str, hints: Hints) -> Source:
     """As a network that takes float32, with channels first."""
-    model, contract = read_model(path), None
+    model, contract = read_model(Path(path)), None
     if text := metadata(model).get(CONTRACT_KEY):
         with explained(f"the contract in {path} is damaged"):
             contract = Contract.from_json(text)
@@ -31,15 +34,12 @@ def read_onnx(path: Path) -> Source:
         if contract is None and onnx_ends.is_channels_last(input_dims(model)[1:]):
             onnx_ends.take_channels_first(model)
     batch, *shape = input_dims(model) or [0, 0]
-    source = Source(model, tuple(shape) if all(shape) else None, batch=batch or None)
+    known = took_bytes or scales_its_input(model)
+    network = OnnxNetwork(model, batch=batch or None, standardizes=known)
+    facts = Facts(tuple(shape) if all(shape) else None, known)
     if contract:
-        return source.under(contract)
-    # Files of format 1 hold no contract, but they do name their preprocessing.
-    scaled = model.producer_name == "polu-export" and any(
-        tensor.name.startswith("preprocess.") for tensor in model.graph.initializer
-    )
-    known = took_bytes or scaled
-    return as_noted(replace(source, unit_range=known, standardizes=known), model)
+        return Source(network, facts).under(contract, contract.dynamic_size)
+    return Source(network, as_noted(facts, model))
 
 
 def read_model(path: Path) -> onnx.ModelProto:

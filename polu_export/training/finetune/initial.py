@@ -1,4 +1,4 @@
-"""What a new run takes from its pictures before the first step."""
+"""Fitting a pretrained network to the pictures before the first step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from polu_export.models.nin import NIN
-from polu_export.training.branches import bearable_drift, open_branches
-from polu_export.training.head import fit_head, temper_head
+from polu_export.training.finetune.branches import bearable_drift, open_branches
+from polu_export.training.finetune.head import fit_head, temper_head
 from polu_export.training.images import Images
 from polu_export.training.objective import Objective
 from polu_ops.module import PoLU
@@ -17,21 +16,15 @@ _HEAD_IMAGES, _TEMPER_IMAGES, _BATCH = 2048, 64, 16
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Transferred:
     network: nn.Module
     old_head: Tensor | None = None  # the rows of the source's last layer
     named: bool = False  # whether the last layer holds those of them that have the classes' names
     converted: Sequence[PoLU] = ()  # the layers that have just been made to start as ReLU
 
 
-def initialize(prepared: Prepared, objective: Objective, train: Images, batch: int) -> None:
+def warm_start(prepared: Transferred, objective: Objective, train: Images, batch: int) -> None:
     network, settings = prepared.network, objective.settings
-    if not (settings.start and settings.start.init):
-        if isinstance(network, NIN):
-            network.preprocess.fit(train)
-            if settings.head_gain is not None:
-                _start_as_he(network, settings.head_gain)
-        return
     drawn = train.rows(settings.balance)  # A rare class is then among the first.
     rows = torch.tensor(list(dict.fromkeys(drawn[torch.randperm(len(drawn))].tolist())))
 
@@ -45,12 +38,3 @@ def initialize(prepared: Prepared, objective: Objective, train: Images, batch: i
     pictures = batches(_HEAD_IMAGES)
     if not fit_head(network, prepared.old_head, prepared.named, pictures, objective.autocast):
         temper_head(objective, [x for x, _ in batches(_TEMPER_IMAGES)])
-
-
-@torch.no_grad()
-def _start_as_he(network: NIN, head_gain: float) -> None:
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-    network.classifier.weight.mul_(head_gain)
-    network.classifier.bias.zero_()

@@ -12,6 +12,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from polu_export.errors import PoluError, explained
+from polu_export.package.migrate import run_fields
 from polu_export.training.settings import Settings
 from polu_export.util.files import scratch_name, write_text
 
@@ -78,9 +79,7 @@ def latest_run() -> Path:
 def read_settings(folder: Path) -> Settings:
     with explained(f"there is no run to resume in {folder}"):
         fields = msgspec.json.decode((folder / SETTINGS).read_bytes())
-        if "recipe" not in fields:  # A run of checkpoint format 1 stretched its pictures.
-            fields["architecture"]["stretch"] = True
-        return msgspec.convert(fields, Settings)
+        return msgspec.convert(run_fields(fields), Settings)
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from polu_export.data.synthetic import synthetic_inputs
-from polu_export.frontend.canonical import OPSET, Canonical, canonicalize
-from polu_export.frontend.source import Source
+from polu_export.frontend.networks import Graph
+from polu_export.frontend.passes import OPSET, canonicalize
 from polu_export.parity.reference import LayerReference, SourceGraph
 from polu_export.util.arrays import OUTPUT, Floats
 from polu_ops.module import polu_layers
@@ -24,11 +24,9 @@ aten = torch.ops.aten
 op: Any = opset18
 
 
-def example_for(source: Source, batch: int | None = None) -> Tensor:
-    assert source.shape
-    # Exporters take a batch of 1 to be fixed.
-    shape = (batch or source.batch or 2, *source.shape)
-    return torch.tensor(np.resize(synthetic_inputs(source.shape), shape))
+def example_for(shape: tuple[int, ...], batch: int | None) -> Tensor:
+    """Exporters take a batch of 1 to be fixed."""
+    return torch.tensor(np.resize(synthetic_inputs(shape), (batch or 2, *shape)))
 
 
 def export_program(network: nn.Module, example: Tensor, free: Sequence[int]) -> ExportedProgram:
@@ -45,13 +43,13 @@ def fixed_batch(program: ExportedProgram) -> int | None:
 
 
 def program_graph(
-    network: nn.Module, source: Source, dynamic_size: bool
-) -> tuple[Canonical, LayerReference, SourceGraph, int | None]:
+    network: nn.Module, shape: tuple[int, ...], batch: int | None, dynamic_size: bool
+) -> Graph:
     sizes = [2, 3] if dynamic_size else []
     with _without_caps(network):
-        program = export_program(network, example_for(source), [0] * (not source.batch) + sizes)
-        if fixed_batch(program) and not source.batch:  # A batch of 1 is the one that can be freed.
-            program = export_program(network, example_for(source, 1), sizes)
+        program = export_program(network, example_for(shape, batch), [0] * (not batch) + sizes)
+        if fixed_batch(program) and not batch:  # A batch of 1 is the one that can be freed.
+            program = export_program(network, example_for(shape, 1), sizes)
     _float_bounds(program)
     try:
         exported = torch.onnx.export(
@@ -69,7 +67,8 @@ def program_graph(
     canonical = canonicalize(exported.model, {node.name for node in module.graph.nodes})
     names = canonical.former_names | {OUTPUT: str(plain.graph.outputs[0].name)}
     graph = SourceGraph(lambda: ir.to_proto(common.InlinePass()(plain).model), names)
-    return canonical, _layer_reference(module, canonical.former_names), graph, fixed_batch(program)
+    layers = _layer_reference(module, canonical.former_names)
+    return Graph(canonical, layers, graph, fixed_batch(program))
 
 
 @contextmanager

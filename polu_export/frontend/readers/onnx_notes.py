@@ -6,7 +6,7 @@ import onnx
 
 from polu_export.data.class_names import Classes, classes_from, parse_literal
 from polu_export.errors import PoluError, explained, warn
-from polu_export.frontend.source import Source
+from polu_export.frontend.facts import Facts
 from polu_export.graph.protos import metadata
 
 # ONNX's `Image.NominalPixelRange`: what black and white are given as.
@@ -19,18 +19,18 @@ _RANGES = {
 _NAME_KEYS = ("names", "labels", "label_names", "classes", "class_names", "id2label")
 
 
-def as_noted(source: Source, model: onnx.ModelProto) -> Source:
+def as_noted(facts: Facts, model: onnx.ModelProto) -> Facts:
     """ONNX's image metadata is compared in any letter case, as its specification says."""
     notes = {key.lower(): value for key, value in metadata(model).items()}
     if pixel_format := notes.get("image.bitmappixelformat"):
-        source = replace(source, bgr=pixel_format.lower().startswith("bgr"))
+        facts = replace(facts, bgr=pixel_format.lower().startswith("bgr"))
     ends = _RANGES.get(notes.get("image.nominalpixelrange", "").lower())
-    if ends and not source.unit_range:
+    if ends and not facts.unit_range:
         black, white = ends
         mean, std = (-black / (white - black) + 0.0,), (1 / (white - black),)
-        source = replace(source, unit_range=True, mean=mean, std=std)
+        facts = replace(facts, unit_range=True, mean=mean, std=std)
     key = next((key for key in _NAME_KEYS if key in notes), None)
-    return replace(source, classes=(key and _classes(key, notes[key])) or None)
+    return replace(facts, classes=(key and _classes(key, notes[key])) or None)
 
 
 def _classes(key: str, text: str) -> Classes | None:

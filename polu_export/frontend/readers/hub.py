@@ -12,8 +12,10 @@ import torch
 
 from polu_export.data.class_names import Classes, classes_from
 from polu_export.errors import PoluError, explained
+from polu_export.frontend.facts import Facts
 from polu_export.frontend.hints import HUB, Hints
-from polu_export.frontend.published import learn_preprocessing
+from polu_export.frontend.networks.of_torch import TorchNetwork
+from polu_export.frontend.readers.published import learn_preprocessing
 from polu_export.frontend.source import Source, limit_weights
 from polu_export.package.manifest import Origin
 
@@ -28,10 +30,9 @@ def read(name: str, hints: Hints) -> Source:
         config = json.loads((folder / "config.json").read_text("utf-8-sig"))
         # Once transformers has saved a timm model, its weights and its classes are in that form.
         is_timm = "architecture" in config and "model_type" not in config
-        source = _from_timm(folder, hints) if is_timm else _from_transformers(folder, hints)
-    assert isinstance(source.network, torch.nn.Module)
-    limit_weights(tensor.shape for tensor in source.network.parameters())
-    return replace(source, origin=origin, any_size=True)
+        module, facts = (_from_timm if is_timm else _from_transformers)(folder, hints)
+    limit_weights(tensor.shape for tensor in module.parameters())
+    return Source(TorchNetwork(module, any_size=True), facts, origin)
 
 
 def _hide_broken_torchvision() -> None:
@@ -64,18 +65,18 @@ def _download(name: str) -> tuple[Path, Origin]:
     return folder, Origin(repository=repository, revision=folder.name)
 
 
-def _from_timm(folder: Path, hints: Hints) -> Source:
+def _from_timm(folder: Path, hints: Hints) -> tuple[Any, Facts]:
     timm = _library("timm")
     network = timm.create_model(f"local-dir:{folder}", pretrained=True).float().eval()
-    source = _with_timms_preprocessing(Source(network), network, hints)
+    facts = _timms_preprocessing(network, hints)
     if not network.num_classes:
-        return replace(source, task="features")
+        return network, replace(facts, task="features")
     classes = _timms_classes(network.pretrained_cfg)
     if not classes and (subset := timm.data.infer_imagenet_subset(network)):
         info = timm.data.ImageNetInfo(subset)
         ids = tuple(info.label_names())
         classes = Classes(tuple(map(info.label_name_to_description, ids)), ids)
-    return replace(source, classes=classes)
+    return network, replace(facts, classes=classes)
 
 
 def _timms_classes(config: dict[str, Any]) -> Classes | None:
@@ -88,19 +89,18 @@ def _timms_classes(config: dict[str, Any]) -> Classes | None:
     return classes
 
 
-def _with_timms_preprocessing(source: Source, network: Any, hints: Hints) -> Source:
+def _timms_preprocessing(network: Any, hints: Hints) -> Facts:
     timm = _library("timm")
     config = timm.data.resolve_model_data_config(network)
     process, (channels, *size) = timm.data.create_transform(**config), config["input_size"]
     return learn_preprocessing(
-        source,
         lambda image: process(image.convert("L") if channels == 1 else image).numpy(),
         [math.floor(min(size) / (config["crop_pct"] or 0.875))],
         hints,
     )
 
 
-def _from_transformers(folder: Path, hints: Hints) -> Source:
+def _from_transformers(folder: Path, hints: Hints) -> tuple[Any, Facts]:
     library = _library("transformers")
     local = {"local_files_only": True, "trust_remote_code": False}
     config = library.AutoConfig.from_pretrained(folder, **local)
@@ -116,9 +116,9 @@ def _from_transformers(folder: Path, hints: Hints) -> Source:
         raise ValueError(f"its weights lack {missing[0]}, which would be random")
     if network.main_input_name != "pixel_values":
         raise ValueError(f"{kind or config.model_type} takes no pictures")
-    source = Source(network.eval())
+    network, facts = network.eval(), Facts()
     if wraps_timm:
-        source = _with_timms_preprocessing(source, network.timm_model, hints)
+        facts = _timms_preprocessing(network.timm_model, hints)
     elif any((folder / name).exists() for name in _CONFIGURATION[1:]):
         automatic = _library("transformers.models.auto.image_processing_auto").AutoImageProcessor
         processor = automatic.from_pretrained(folder, **local)
@@ -126,20 +126,20 @@ def _from_transformers(folder: Path, hints: Hints) -> Source:
         shares = (1, getattr(processor, "crop_pct", None) or 1, 0.875)
         mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
         options = {"return_tensors": "pt"} | ({"do_convert_rgb": False} if mode == "L" else {})
-        source = learn_preprocessing(
-            source,
+        facts = learn_preprocessing(
             lambda image: processor(image.convert(mode), **options)["pixel_values"][0].numpy(),
             [int(side / share) for side in sizes for share in shares],
             hints,
         )
     if "ForImageClassification" not in kind:
         plain = not kind or kind.endswith("Model")
-        return replace(source, task="features", output_key="last_hidden_state" if plain else None)
+        return network, replace(
+            facts, task="features", output_key="last_hidden_state" if plain else None
+        )
     if config.problem_type == "regression":
-        return replace(source, task="features")
+        return network, replace(facts, task="features")
     names = tuple(config.id2label[i] for i in range(config.num_labels))
     classes = _timms_classes(config.to_dict()) if wraps_timm else None
     several = config.problem_type == "multi_label_classification"
-    return replace(
-        source, classes=classes or Classes(names), task="multi-label" if several else None
-    )
+    facts = replace(facts, task="multi-label" if several else None)
+    return network, replace(facts, classes=classes or Classes(names))

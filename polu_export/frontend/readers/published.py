@@ -13,16 +13,16 @@ from PIL import Image
 
 from polu_export.data import INTERPOLATIONS
 from polu_export.data.transform import Transform
+from polu_export.frontend.facts import Facts
 from polu_export.frontend.hints import Hints
-from polu_export.frontend.source import Source
 from polu_export.util.arrays import Floats
 
 _MEAN_ERROR = 0.5  # grey levels: torchvision's own resizing rounds a little differently
 
 
 def learn_preprocessing(
-    source: Source, process: Callable[[Image.Image], Floats], sides: Sequence[int], hints: Hints
-) -> Source:
+    process: Callable[[Image.Image], Floats], sides: Sequence[int], hints: Hints
+) -> Facts:
     """`sides` are the shorter sides that the library may resize to."""
     black, white, red = (
         process(Image.new("RGB", (300, 300), c)) for c in ("black", "white", "red")
@@ -36,7 +36,7 @@ def learn_preprocessing(
     mean, std = (
         tuple(np.round(v, 6).ravel().tolist()[order]) for v in (-low / span + 0.0, 1 / span)
     )
-    source = replace(source, shape=black.shape, unit_range=True, mean=mean, std=std, bgr=bgr)
+    facts = Facts(shape=black.shape, unit_range=True, mean=mean, std=std, bgr=bgr)
 
     crop = (black.shape[1], black.shape[2])
     for side in sorted(side for side in {*sides, min(crop)} if side >= min(crop)):
@@ -47,12 +47,12 @@ def learn_preprocessing(
         for stretch, name, down in product((False, True), INTERPOLATIONS, (False, True)):
             transform = Transform.of(crop, side, stretch, name, down)
             if all(np.abs(transform.read(p) - seen).mean() < _MEAN_ERROR for p, seen in pixels):
-                return replace(source, transform=transform)
+                return replace(facts, transform=transform)
     if not (hints.resize or hints.stretch):
         raise ValueError(
             "its preprocessing is no resize and centre crop; pass --resize or --stretch"
         )
-    return source
+    return facts
 
 
 def _pictures(side: int, grey: bool) -> Iterator[Image.Image]:

@@ -10,14 +10,14 @@ from onnxscript import optimizer
 from onnxscript.rewriter import RewritePass
 from onnxscript.rewriter.rules import common as rules
 
-from polu_export.frontend.batch import free_batch
-from polu_export.frontend.naming import module_paths, name_layers
-from polu_export.frontend.pools import state_pool_edges
-from polu_export.frontend.recognize import recognize
-from polu_export.frontend.scales import fold_scales
+from polu_export.frontend.passes.batch import free_batch
+from polu_export.frontend.passes.naming import module_paths, name_layers
+from polu_export.frontend.passes.pools import state_pool_edges
+from polu_export.frontend.passes.recognize import recognize
+from polu_export.frontend.passes.scales import fold_scales
 from polu_export.graph.layers import LAYERS_KEY, VARIANT_KEY, encode_layers
-from polu_export.graph.quantized import is_quantized
-from polu_export.graph.rules import Step
+from polu_export.graph.operators import is_quantized
+from polu_export.graph.rules import Step, repeated
 from polu_export.graph.tools import tidy
 from polu_export.util.arrays import INPUT, OUTPUT
 from polu_ops import OP_TYPE, function
@@ -125,13 +125,13 @@ def _scrub(model: ir.Model) -> None:
     model.ir_version = max(8, onnx.helper.find_min_ir_version_for([opset]))
 
 
-_FOLD = (Step(_fold_constants), common.RemoveUnusedNodesPass(), RewritePass(_EXACT_RULES), tidy)
 _BEFORE_RECOGNITION = (
     common.InlinePass(),
     common.ShapeInferencePass(strict_mode=False),  # A pool's stated size may contradict ONNX's.
     Step(state_pool_edges),
-    *_FOLD,
-    *_FOLD,
+    repeated(
+        Step(_fold_constants), common.RemoveUnusedNodesPass(), RewritePass(_EXACT_RULES), tidy
+    ),
     Step(free_batch),
 )
 _UNCHANGED = (

@@ -6,11 +6,11 @@ from itertools import count
 import onnx_ir as ir
 
 from polu_export.graph.layers import LAYERS_KEY, Layer, encode_layers
+from polu_export.graph.operators import WEIGHTED
 from polu_export.graph.tools import constant
 from polu_export.util.arrays import INPUT, OUTPUT
 from polu_ops import OP_TYPE
 
-_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _ACTIVATIONS = {OP_TYPE, "Relu", "LeakyRelu", "PRelu", "Elu"}
 _POOLS = {"MaxPool", "AveragePool", "GlobalAveragePool"}
 # The name of the user's network inside the wrapper that adds `--mean` and `--std`.
@@ -30,7 +30,7 @@ def module_paths(graph: ir.Graph) -> dict[str, str]:
 def name_layers(model: ir.Model, paths: dict[str, str], known: set[str]) -> dict[str, str]:
     """Record the layers in the model. Gives each one's former name, which is one of `known`."""
     graph = model.graph
-    anchors = [node for node in graph if node.op_type in _WEIGHTED | _ACTIVATIONS | _POOLS]
+    anchors = [node for node in graph if node.op_type in WEIGHTED | _ACTIVATIONS | _POOLS]
     edges = {value for node in anchors for value in (node.inputs[0], node.outputs[0])}
     taken = {value.name for node in graph for value in node.outputs} | {*graph.initializers, INPUT}
     layers, former = [], {}
@@ -46,7 +46,7 @@ def name_layers(model: ir.Model, paths: dict[str, str], known: set[str]) -> dict
             taken.add(name)
             former[name], value.name, node.name = str(value.name), name, name
             kind = node.op_type
-            layers.append(Layer(name, activation=kind in _ACTIVATIONS, weighted=kind in _WEIGHTED))
+            layers.append(Layer(name, activation=kind in _ACTIVATIONS, weighted=kind in WEIGHTED))
     model.metadata_props[LAYERS_KEY] = encode_layers([*layers, Layer(OUTPUT)])
     return former
 
@@ -61,7 +61,7 @@ def _is_fixed(node: ir.Node) -> bool:
 
 def _module_name(node: ir.Node, path: str) -> str:
     # A convolution with batch norm folded in is better known by its weights than by the norm.
-    weight = node.inputs[1] if node.op_type in _WEIGHTED else None
+    weight = node.inputs[1] if node.op_type in WEIGHTED and node.inputs[1:] else None
     if weight and weight.name and weight.name.endswith(".weight"):
         path = weight.name.removesuffix(".weight")
     return path.removeprefix(WRAPPED).lstrip(".")

@@ -9,51 +9,53 @@ from torch import Tensor, nn
 
 from polu_export.data.open import Data
 from polu_export.errors import PoluError, explained
-from polu_export.frontend import factory
 from polu_export.frontend.hints import Hints
+from polu_export.frontend.networks.of_torch import TorchNetwork
+from polu_export.frontend.networks.torch_ends import Adapted
+from polu_export.frontend.readers import factory
 from polu_export.frontend.resolve import open_source
 from polu_export.frontend.source import Source
-from polu_export.frontend.torch_ends import Adapted
 from polu_export.models.convert import convert
 from polu_export.models.nin import NIN
-from polu_export.training.head import Pooled, last_layer
-from polu_export.training.initial import Prepared
-from polu_export.training.settings import Settings
+from polu_export.training.finetune.head import Pooled, last_layer
+from polu_export.training.finetune.initial import Transferred
+from polu_export.training.settings import Transfer
 from polu_ops.module import polu_layers
 
 
-def open_start(init: Data | None, hints: Hints) -> Source:
+def open_start(init: Data | None, hints: Hints, seed: int) -> Source:
     if init is None:
+        torch.manual_seed(seed)
         return open_source(factory.build(str(hints.model)), replace(hints, model=None))
     source = open_source(init, hints)
-    network = source.network
-    if not isinstance(network, nn.Module) or any(
-        isinstance(module, torch.jit.ScriptModule) for module in network.modules()
-    ):
+    if not isinstance(source.network, TorchNetwork) or source.network.scripted:
         raise PoluError(f"{init} cannot be trained: pass its checkpoint, with --model if need be")
-    if source.batch:
-        raise PoluError(f"{init} takes only batches of {source.batch}: export it with a free batch")
+    if batch := source.network.batch:
+        raise PoluError(f"{init} takes only batches of {batch}: export it with a free batch")
     return source
 
 
-def prepare(settings: Settings, copy: Path | None) -> Prepared:
-    """The network with one output for each class. `copy` is the run's own of its source."""
-    start, contract = settings.start, settings.contract
-    assert start and contract.classes
-    hints = Hints(**{k: tuple(v) if isinstance(v, list) else v for k, v in start.hints.items()})  # type: ignore[arg-type]
-    source, example = open_start(copy or start.init, hints), torch.full((2, *contract.shape), 0.5)
-    network = source.network
-    assert isinstance(network, nn.Module)
+def reopen_start(start: Transfer, copy: Path | None, seed: int) -> Source:
+    """`copy` is the run's own of its source."""
+    hints: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in start.hints.items()}
+    return open_start(copy or start.init, Hints(**hints), seed)
+
+
+def transfer(source: Source, start: Transfer) -> Transferred:
+    """The network with one output for each class."""
+    contract, facts = start.contract, source.facts
+    assert contract.classes and isinstance(source.network, TorchNetwork)
+    network, example = source.network.module, torch.full((2, *contract.shape), 0.5)
     converted = []
     if start.to_polu and not polu_layers(network):
         network = _with_polu(network, example, start.to_polu)
         converted = polu_layers(network) if start.to_polu["keep_answers"] else []
     with torch.no_grad():
         output = network(example)
-    own, count = source.classes.names if source.classes else (), len(contract.classes)
+    own, count = facts.classes.names if facts.classes else (), len(contract.classes)
     old: Tensor | None
     named = False
-    if source.task == "features" or output.dim() > 2:
+    if facts.task == "features" or output.dim() > 2:
         head = nn.Linear(Pooled()(output).shape[1], count)
         network, old = nn.Sequential(network, Pooled(), head), head.weight.data[:0]
     elif start.init is None and output.shape[1] == count:
@@ -62,9 +64,9 @@ def prepare(settings: Settings, copy: Path | None) -> Prepared:
         rows = [own.index(name) if own.count(name) == 1 else None for name in contract.classes]
         named = None not in rows and output.shape[1] > 1
         old = _replace_head(network, example, rows if named else None, count)
-    if isinstance(network, NIN) and settings.architecture:
-        network.architecture = settings.architecture
-    return Prepared(network.requires_grad_(), old, named, converted)
+    if isinstance(network, NIN) and start.architecture:
+        network.architecture = start.architecture
+    return Transferred(network.requires_grad_(), old, named, converted)
 
 
 def _with_polu(network: nn.Module, example: Tensor, options: dict[str, Any]) -> nn.Module:

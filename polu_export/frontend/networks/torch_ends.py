@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from polu_export.errors import explained
+from polu_export.frontend.facts import Facts
+from polu_export.frontend.networks import Network
 from polu_export.frontend.outputs import choose_output, is_vector
-from polu_export.frontend.source import Source
-from polu_export.models.nin import NIN
 from polu_export.models.preprocessing import Standardize
 
 _Path = tuple[Any, ...]
@@ -35,27 +35,23 @@ class _Swap(nn.Module):
         return torch.cat([x[:, 2:], x[:, 1:2], x[:, :1]], 1)
 
 
-def adapt(network: nn.Module, source: Source) -> nn.Module:
-    assert source.shape
-    if isinstance(network, NIN):
-        return network
+def adapt(network: nn.Module, own: Network, facts: Facts) -> nn.Module:
+    assert facts.shape
     preprocess: nn.Module = nn.Identity()
-    if source.mean and source.std and not source.standardizes:
-        preprocess = Standardize(source.mean, source.std, len(source.shape) + 1)
-    if source.needs_swap:
+    if facts.mean and facts.std and not own.standardizes:
+        preprocess = Standardize(facts.mean, facts.std, len(facts.shape) + 1)
+    if own.needs_swap(facts):
         preprocess = nn.Sequential(preprocess, _Swap())
-    adapted, x = Adapted(network, preprocess), torch.full((source.batch or 2, *source.shape), 0.5)
+    adapted, x = Adapted(network, preprocess), torch.full((own.batch or 2, *facts.shape), 0.5)
     adapted.training = False
-    with explained(f"the network does not run on an input of {list(source.shape)}"):
+    with explained(f"the network does not run on an input of {list(facts.shape)}"):
         with torch.no_grad():
             found = _tensors(adapted(x.clone()))
-        if len(found) > 1 and source.output_key is None:
+        if len(found) > 1 and facts.output_key is None:
             with torch.enable_grad():
                 found = _tensors(adapted(x.requires_grad_().clone()))
         shapes = {name: tuple(tensor.shape[1:]) for name, (_, tensor) in found.items()}
-        key = choose_output(
-            shapes, source.output_key, lambda a, b: _feeds(found[a][1], found[b][1])
-        )
+        key = choose_output(shapes, facts.output_key, lambda a, b: _feeds(found[a][1], found[b][1]))
         adapted.path, output = found[key]
         if output.dim() == 0 or len(output) != len(x):
             raise ValueError(f"it gives {list(output.shape)} for a batch of {len(x)}")

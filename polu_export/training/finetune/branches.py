@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from polu_export.models.modes import set_mode
-from polu_export.training.head import Pooled, last_layer
+from polu_export.training.finetune.head import Pooled, last_layer
 from polu_ops.module import PoLU
 
 # How far the features may move, as a share of their spread over the pictures. The least costs

@@ -8,8 +8,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from polu_export.errors import PoluError, explained
+from polu_export.frontend.facts import Facts
+from polu_export.frontend.networks import Network
 from polu_export.frontend.outputs import choose_output, is_vector
-from polu_export.frontend.source import Source
 from polu_export.graph.protos import cut, needed_nodes
 from polu_export.graph.tools import TO_CHANNELS_LAST
 from polu_export.runtime.backends.onnx import Session
@@ -83,15 +84,15 @@ def take_channels_first(model: onnx.ModelProto) -> None:
     dims.insert(1, dims.pop())
 
 
-def adapt(model: onnx.ModelProto, source: Source) -> bool:
+def adapt(model: onnx.ModelProto, own: Network, facts: Facts) -> bool:
     """False if its output is whole numbers that stand for nothing else."""
-    assert source.shape
-    graph, rank = model.graph, len(source.shape) + 1
-    if source.needs_swap:
+    assert facts.shape
+    graph, rank = model.graph, len(facts.shape) + 1
+    if own.needs_swap(facts):
         _prepend(graph, "Gather", np.array([2, 1, 0]), axis=1)
-    if source.mean and source.std and not source.standardizes:
-        _prepend(graph, "Div", per_channel(np.array(source.std, np.float32), rank))
-        _prepend(graph, "Sub", per_channel(np.array(source.mean, np.float32), rank))
+    if facts.mean and facts.std and not own.standardizes:
+        _prepend(graph, "Div", per_channel(np.array(facts.std, np.float32), rank))
+        _prepend(graph, "Sub", per_channel(np.array(facts.mean, np.float32), rank))
     del graph.value_info[:]
     for value in graph.output:
         value.type.tensor_type.ClearField("shape")
@@ -99,7 +100,7 @@ def adapt(model: onnx.ModelProto, source: Source) -> bool:
     if not dims:
         dims.extend(onnx.TensorShapeProto.Dimension(dim_param=f"d{i}") for i in range(rank))
     _give_floats(graph)
-    return _keep_one_output(model, source)
+    return _keep_one_output(model, own, facts)
 
 
 def set_shape(model: onnx.ModelProto, dims: Sequence[int | str]) -> None:
@@ -132,10 +133,10 @@ def _output_scale(node: onnx.NodeProto) -> int | None:
     return first.get(node.op_type, len(node.input) - 2)
 
 
-def _keep_one_output(model: onnx.ModelProto, source: Source) -> bool:
-    assert source.shape
-    graph, x = model.graph, np.full((source.batch or 2, *source.shape), 0.5, np.float32)
-    with explained(f"the network does not run on an input of {list(source.shape)}"):
+def _keep_one_output(model: onnx.ModelProto, own: Network, facts: Facts) -> bool:
+    assert facts.shape
+    graph, x = model.graph, np.full((own.batch or 2, *facts.shape), 0.5, np.float32)
+    with explained(f"the network does not run on an input of {list(facts.shape)}"):
         session = Session(model.SerializeToString(), level="none", once=True)
         found = session.run({graph.input[0].name: x}, session.outputs)
     kinds = {name: v.dtype.kind for name, v in found.items() if isinstance(v, np.ndarray)}
@@ -145,7 +146,7 @@ def _keep_one_output(model: onnx.ModelProto, source: Source) -> bool:
     def feeds(one: str, other: str) -> bool:
         return any(one in node.output for node in needed_nodes(graph, [other]))
 
-    key = source.output_key
+    key = facts.output_key
     name = choose_output(shapes, f"{key}.real" if f"{key}.real" in shapes else key, feeds)
     output = found[name]
     if output.shape[:1] != x.shape[:1]:

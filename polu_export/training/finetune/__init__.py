@@ -1,0 +1,1 @@
+"""Training that starts from a network which is not a new NIN."""
