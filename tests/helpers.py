@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,8 @@ def run(model, x, level="all"):
     return Session(serialize(model), level=level)(np.asarray(x, np.float32))
 
 
-def native_library(model, calibration=None):
+@contextmanager
+def native_builder(model, calibration=None):
     """In integers, if there are batches to calibrate on."""
     model.graph.inputs[0].name = "input"
     shape = tuple(model.graph.inputs[0].shape[1:])
@@ -61,6 +63,11 @@ def native_library(model, calibration=None):
     with open_builder(Job(model, contract), find("native")) as builder:
         if calibration:
             builder.calibrate(calibration)
+        yield builder
+
+
+def native_library(model, calibration=None):
+    with native_builder(model, calibration) as builder:
         return builder.library()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from polu_export.package.artifacts import MAX_DROP
+from polu_export.package.targets import TARGETS
 from polu_export.util.options import flag, switch
 
 
@@ -10,6 +11,4 @@ from polu_export.util.options import flag, switch
 class CompileOptions:
     max_drop: float = flag("Points of top-1 that a lossy file may lose.", float, MAX_DROP, least=0)
     compact: bool = switch("Smaller, slower files: no transformed kernels.")
-    target: str | None = flag(
-        "The CPU of native files.  [default: this machine's]", choices=("x86-64", "aarch64")
-    )
+    target: str | None = flag("Of native files.  [default: this machine]", choices=tuple(TARGETS))

@@ -1,21 +1,19 @@
-"""A file with its layers exposed: an ONNX graph that is cut open, or a back end that traces."""
+"""A file with its layers exposed: an ONNX graph that is cut open, or a program that traces."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-import msgspec
 import numpy as np
 import onnx
 
 from polu_export.graph.layers import LAYERS_KEY, NHWC, Layer, decode_layers
 from polu_export.graph.protos import cut, metadata
 from polu_export.package.contract import CONTRACT_KEY
-from polu_export.runtime.backends import DESCRIPTION, PROBE, Backend
 from polu_export.runtime.backends.onnx import Session
-from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
+from polu_export.runtime.tracing import Traceable
+from polu_export.util.arrays import OUTPUT, Array, Floats, per_channel
 
-_PROBE = np.array(-0.03, np.float32)  # Far enough from -1 for an exponent to show.
+_PROBE = -0.03  # Far enough from -1 for an exponent to show.
 
 Values = dict[str, Floats]  # layers by name: float, channels first
 
@@ -98,27 +96,26 @@ class ExposedGraph:
         return values
 
 
-class ExposedBackend:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        description = json.loads(backend.run({}, [DESCRIPTION])[DESCRIPTION].tobytes())
-        self.contract: str | None = json.dumps(description["contract"])
-        self.layers = msgspec.convert(description["layers"], list[Layer])
-        self.held = [x.name for x in self.layers if x.name in (*description["traced"], OUTPUT)]
-        self._probed: dict[str, str] = description["probed"]  # each PoLU's output, and its input
+class ExposedProgram:
+    def __init__(self, program: Traceable) -> None:
+        self._program, own = program, program.description
+        self.contract: str | None = own.contract.to_json()
+        self.layers, self._probed = own.layers, own.probed
+        self.held = [x.name for x in self.layers if x.name in (*own.traced, OUTPUT)]
 
     def keep(self, names: Collection[str]) -> None:
         self.held = [name for name in self.held if name in names]
         self._probed = {out: fed for out, fed in self._probed.items() if fed in names}
 
     def read(self, x: Array) -> Values:
-        return self._backend.run({INPUT: x}, self.held)
+        return self._program.trace(x, self.held)
 
     def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
         probed = [name for name in wanted if name in self._probed]
-        found = self._backend.run({INPUT: x, PROBE: _PROBE}, probed) if probed else {}
-        sources = (self._probed[name] for name in probed)
-        return actual | {name: np.full_like(actual[name], _PROBE) for name in sources}, found
+        fed = {
+            name: np.full_like(actual[name], _PROBE) for name in (self._probed[n] for n in probed)
+        }
+        return actual | fed, self._program.trace(x, probed, _PROBE)
 
 
 def dequantize(layer: Layer, codes: Array | int, rank: int) -> Floats:

@@ -18,7 +18,7 @@ from polu_export.graph.protos import weights_aside, without_bytes_input
 from polu_export.package.artifacts import MAX_DROP, ONNX, PLAIN, Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
-from polu_export.parity.exposed import Exposed, ExposedBackend, ExposedGraph
+from polu_export.parity.exposed import Exposed, ExposedGraph, ExposedProgram
 from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, take_fingerprints
 from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden
 from polu_export.parity.layers import judge_layers
@@ -30,6 +30,7 @@ from polu_export.runtime.backends.onnx import Level, Session
 from polu_export.runtime.engine import AnyBatch, Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.loss import judge
+from polu_export.runtime.tracing import Traceable
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
@@ -159,7 +160,9 @@ class Gate:
                 file = ExposedGraph(model, weights=weights, **options)
             else:
                 engine = stack.enter_context(open_engine(artifact, content, self.threads))
-                file = ExposedBackend(engine.backend(engine.threads))
+                program = engine.backend(engine.threads)
+                assert isinstance(program, Traceable)
+                file = ExposedProgram(program)
             defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
             if defect or not self.reference.layers:
                 return (), defect
@@ -202,12 +205,18 @@ def describe_differences(one: Contract, other: Contract, other_name: str) -> str
 
 
 def _lost_layers(artifact: Artifact, file: Exposed, recorded: FileResult | None) -> str | None:
-    """A graph must hold each weighted layer, and any file each layer that it held at export."""
-    needed = [x.name for x in file.layers if x.weighted and artifact.format is ONNX]
-    needed += [layer.name for layer in recorded.layers] if recorded else []
-    lost = [name for name in dict.fromkeys([*needed, OUTPUT]) if name not in file.held]
-    if lost:
+    """A graph must hold each weighted layer, and any file each layer that it held at export.
+
+    A program may fuse layers, but must show one value for every two weighted layers.
+    """
+    weighted = [x.name for x in file.layers if x.weighted]
+    needed = weighted * (artifact.format is ONNX) + [
+        x.name for x in (recorded.layers if recorded else ())
+    ]
+    if lost := [name for name in dict.fromkeys([*needed, OUTPUT]) if name not in file.held]:
         return f"the layer test cannot run: {len(lost)} layers are lost, first {lost[0]}"
+    if 2 * len(file.held) < len(weighted):
+        return f"it shows only {len(file.held)} values for {len(weighted)} weighted layers"
     return None
 
 

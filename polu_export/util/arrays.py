@@ -17,8 +17,3 @@ INPUT, OUTPUT = "input", "logits"
 def per_channel(values: Any, rank: int) -> Array:
     """Shape `values` to broadcast along axis 1 of a tensor of this rank."""
     return np.reshape(values, [-1] + [1] * (rank - 2))
-
-
-def other_axes(array: Array) -> tuple[int, ...]:
-    """Every axis but the channels'."""
-    return (0, *range(2, array.ndim))

@@ -1,6 +1,13 @@
 """From `model.onnx` to a shared library.
 
-`reading` turns the ONNX graph into a few kinds of `nodes`, and `convolutions` chooses how each
-product is computed. `fusion` groups the nodes into steps, and `program` gives each step its memory
-and its kernel. `kernels` generates code for each with Halide, and `linking` makes the library.
+`reading` turns each ONNX operator into `nodes`, by the table in `operators`. `fusion` groups the
+nodes into steps, and `program` gives each step its memory and its kernel. A kernel is one of the
+`cores` with an element-wise tail. `kernels` compiles it with Halide, and `linking` joins them all.
 """
+
+from importlib.util import find_spec
+
+from polu_export.errors import PoluError
+
+if find_spec("halide") is None:
+    raise PoluError("--native needs Halide: install polu-export[native]")

@@ -1,7 +1,7 @@
 """`model.native.so` and `model.native-int.so`."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +12,18 @@ import onnx_ir as ir
 from polu_export.compiler.calibrate import calibrate
 from polu_export.compiler.integers import Integers
 from polu_export.compiler.job import Built, Job
-from polu_export.compiler.native.convolutions import Convolver
 from polu_export.compiler.native.describe import describe
 from polu_export.compiler.native.emulation import emulate, find_emulator
 from polu_export.compiler.native.linking import header, link
 from polu_export.compiler.native.nodes import Node
+from polu_export.compiler.native.operators.products import Convolver
+from polu_export.compiler.native.operators.site import Reading
 from polu_export.compiler.native.program import make_program
 from polu_export.compiler.native.reading import for_one_input, read_graph
-from polu_export.compiler.native.toolchain import Toolchain, host_target
+from polu_export.compiler.native.toolchain import Toolchain
 from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.package.artifacts import Artifact
+from polu_export.package.targets import TARGETS, Target, host_target
 from polu_export.util.arrays import Floats
 
 
@@ -32,8 +34,8 @@ class Builder:
     job: Job
     artifact: Artifact
     model: ir.Model
-    target: str
-    tools: dict[str, Toolchain]  # for this machine, and for the target if that is another
+    target: Target
+    tools: dict[Target, Toolchain]  # for this machine, and for the target if that is another
     integers: Integers | None = None
 
     def calibrate(self, batches: Iterable[Floats], extremes: Iterable[Floats] = ()) -> None:
@@ -41,23 +43,20 @@ class Builder:
         singly = ((x[None] for batch in some for x in batch) for some in (batches, extremes))
         self.integers = Integers(calibrate(self.model, (), *singly))
 
-    def read(self, spared: Collection[str] = ()) -> tuple[Node, Convolver]:
-        """The output node, and what has chosen each layer's form."""
-        # Plain ARMv8 cannot multiply unsigned bytes by signed ones.
-        convolve = Convolver(
-            self.job.options.compact, self.integers, spared, self.target == "x86-64"
-        )
-        return read_graph(self.model, self.job.contract, convolve, bool(self.integers)), convolve
+    def read(self, spared: Collection[str] = ()) -> tuple[Node, Convolver, Reading]:
+        """The output node, what has chosen each layer's form, and each value's view."""
+        compact, has_bytes = self.job.options.compact, self.target.multiplies_bytes
+        convolve = Convolver(compact, self.integers, spared, has_bytes)
+        reading = Reading(convolve, bool(self.integers))
+        return read_graph(self.model.graph, self.job.contract, reading), convolve, reading
 
-    def library(self, spared: Collection[str] = (), target: str | None = None) -> bytes:
+    def library(self, spared: Collection[str] = (), target: Target | None = None) -> bytes:
         """By default, for this machine."""
-        contract, program = self.job.contract, make_program(self.read(spared)[0])
-        values = (value for node in self.model.graph for value in node.outputs)
-        ranks = {str(value.name): len(value.shape or ()) for value in values}
+        (output, _, reading), contract = self.read(spared), self.job.contract
+        program, views = make_program(output), {str(v.name): x for v, x in reading.views.items()}
         layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
-        description = describe(program, contract, layers, ranks, bool(self.integers))
-        tools = self.tools[target or host_target()]
-        return link(program, contract, description, tools)
+        description = describe(program, contract, layers, views, reading.rough)
+        return link(program, contract, description, self.tools[target or host_target()])
 
     def finish(self, own: bytes, spared: Collection[str] = ()) -> Built:
         """`own` is the library for this machine."""
@@ -66,15 +65,13 @@ class Builder:
         if self.target == host_target():
             return Built(own, companions=companions)
         content = self.library(spared, self.target)
-        run: Callable[..., Floats] = partial(emulate, content, self.artifact.name, contract)
-        return Built(
-            content, companions=companions, stand_in=own, emulated=partial(run, self.target)
-        )
+        run = partial(emulate, content, self.artifact.name, contract, self.target)
+        return Built(content, companions=companions, stand_in=own, emulated=run)
 
 
 @contextmanager
 def open_builder(job: Job, artifact: Artifact) -> Iterator[Builder]:
-    target = job.options.target or host_target()
+    target = TARGETS.get(job.options.target or "") or host_target()
     with ExitStack() as stack:
         tools = {
             each: Toolchain(each, Path(stack.enter_context(tempfile.TemporaryDirectory())))

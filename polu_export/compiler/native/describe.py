@@ -1,16 +1,18 @@
 """What a library says of itself: its contract, its steps, and where the gate finds each layer."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from polu_export.compiler.native.cores.windows import Depthwise
 from polu_export.compiler.native.nodes import Node
 from polu_export.compiler.native.program import Program, Step
-from polu_export.compiler.native.specs import Depthwise
+from polu_export.compiler.native.views import View, strides_of
 from polu_export.graph.layers import Layer
 from polu_export.package.contract import Contract
-from polu_export.runtime.backends.native import Description, Mode, Stage, Traced
+from polu_export.runtime.tracing import Description, Mode, Stage, Traced
 from polu_export.util.arrays import OUTPUT
 
 
@@ -18,53 +20,43 @@ def describe(
     program: Program,
     contract: Contract,
     layers: Sequence[Layer],
-    ranks: dict[str, int],
+    views: Mapping[str, View],
     lossy: bool,
 ) -> bytes:
-    """`ranks` gives the number of axes of each ONNX value."""
-    names = {layer.name for layer in layers} - {OUTPUT}
-    traced: dict[str, Traced] = {}
-    probed: dict[str, str] = {}
-    coded: dict[str, Node] = {}
+    """`views` are of the ONNX values, by name."""
+    shown: dict[Node, tuple[int, Mode]] = {}
     for index, step in enumerate(program.steps[:-1]):
-        result = step.group.result
-        placed = program.workspace.tensors[result]
-        shape, strides, dtype = placed.layout.shape, placed.layout.strides, placed.layout.dtype
         for node, mode in _visible(step, lossy):
             # Where floats are kept beside codes, other layers read the floats.
-            if (name := str(node.name)) not in names or (name in traced and dtype != "float32"):
-                continue
-            place = (
-                placed.offset,
-                shape,
-                strides,
-                dtype,
-                tuple(result.scale.tolist()),
-                result.zero,
-            )
-            traced[name] = Traced(index, mode, ranks[name], *place)
-            coded |= {name: result} if dtype == "uint8" else {}
-            if (
-                node.power
-                and not lossy
-                and (fed := [x for x in _fed_from(node) if x.name in traced])
-            ):
-                probed[name] = str(fed[0].name)
-
-    def as_held(layer: Layer) -> Layer:
-        if node := coded.get(layer.name):
-            codes = {
-                "codes": layer.name,
-                "scale": tuple(node.scale.tolist()),
-                "offset": (node.zero,),
-            }
-            layer = msgspec.structs.replace(layer, **codes)
-        return msgspec.structs.replace(layer, lossy=lossy)
-
-    stages = [_stage(step) for step in program.steps]
-    listed = [as_held(layer) for layer in layers]
+            if node not in shown or step.group.result.dtype == "float32":
+                shown[node] = index, mode
+    names = {view.node: name for name, view in reversed([*views.items()])}
+    traced: dict[str, Traced] = {}
+    held: dict[Node, str] = {}
+    listed, probed = [], {}
+    for layer in layers:
+        view = views.get(layer.name) if layer.name != OUTPUT else None
+        if view and view.node in shown and (at := _traced(program, view, *shown[view.node])):
+            traced[layer.name], held[view.node] = at, layer.name
+            if at.dtype == "uint8":
+                layer = replace(layer, codes=layer.name, scale=at.scale, offset=(at.zero,))
+            if view.node.power and not lossy and (fed := held.keys() & _fed_from(view.node)):
+                probed[layer.name] = held[min(fed, key=_fed_from(view.node).index)]
+        listed.append(replace(layer, lossy=lossy))
+    stages = [_stage(step, names) for step in program.steps]
     description = Description(contract, listed, traced, probed, stages, program.workspace.size)
     return json.dumps(msgspec.to_builtins(description)).encode()
+
+
+def _traced(program: Program, view: View, step: int, mode: Mode) -> Traced | None:
+    """None if no strides give the view, or if its codes' scales do not run along its axis 1."""
+    node, places = program.steps[step].group.result, view.places
+    placed, axes = program.workspace.tensors[node], tuple(strides_of(places))
+    if not axes or (len(node.scale) > 1 and view.along(1) is not view):
+        return None
+    stored = placed.offset, node.shape, placed.layout.strides, node.dtype
+    seen = places.shape, int(places.flat[0]), axes
+    return Traced(step, mode, places.ndim, *stored, tuple(node.scale.tolist()), node.zero, seen)
 
 
 def _visible(step: Step, lossy: bool) -> list[tuple[Node, Mode]]:
@@ -87,9 +79,7 @@ def _fed_from(polu: Node) -> list[Node]:
     return [x, x.inputs[0]] if isinstance(x.core, Depthwise) and x.core.combine == "max" else [x]
 
 
-def _stage(step: Step) -> Stage:
+def _stage(step: Step, names: Mapping[Node, str]) -> Stage:
     members, core = step.group.members, step.kernel.core
-    name = next((node.name for node in members if node.name), "")
-    work = sum(node.work for node in members)
-    dtype = step.kernel.inputs[0].dtype if work else "float32"
-    return Stage(name, type(core).__name__ if core else "Map", dtype, work)
+    name = next((names[node] for node in members if node in names), "")
+    return Stage(name, type(core).__name__, core.precision.input, sum(n.work for n in members))

@@ -10,22 +10,23 @@ from polu_export.compiler.native.linking import header, source
 from polu_export.compiler.native.toolchain import find_compiler, run_tool
 from polu_export.errors import PoluError
 from polu_export.package.contract import Contract
+from polu_export.package.targets import Target
 from polu_export.util.arrays import Array, Floats
 
 
-def find_emulator(target: str) -> list[str]:
-    machine = target.replace("-", "_")
+def find_emulator(target: Target) -> list[str]:
+    machine = target.machine
     found = shutil.which(f"qemu-{machine}") or shutil.which(f"qemu-{machine}-static")
     if not found:
         raise PoluError(
-            f"--target {target} needs qemu-{machine} to verify the library: install it (on Debian, "
-            "qemu-user)"
+            f"--target {machine} needs qemu-{machine} to verify the library: install it "
+            "(on Debian, qemu-user)"
         )
     libc = run_tool([*find_compiler(target), "-print-file-name=libc.so.6"]).decode().strip()
     return [found, "-L", str(Path(libc).resolve().parent.parent)]
 
 
-def emulate(content: bytes, name: str, contract: Contract, target: str, batch: Array) -> Floats:
+def emulate(content: bytes, name: str, contract: Contract, target: Target, batch: Array) -> Floats:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / name).write_bytes(content)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from polu_export.compiler.native import nodes
 from polu_export.compiler.native.nodes import Node, in_order
-from polu_export.compiler.native.specs import Spectrum
 
 _LONGEST_TAIL = 32
 
@@ -22,8 +21,8 @@ class Group:
     def takes(self, node: Node) -> bool:
         if node.shape != self.result.shape or self.result.kind == nodes.OUTPUT:
             return False
-        if node.kind == nodes.CORE:
-            return not (self.core or self.result.narrow or isinstance(node.core, Spectrum))
+        if node.core:
+            return node.core.takes_tail and not (self.core or self.result.narrow)
         # The gate looks at both sides of a PoLU, and a kernel can show it one.
         second_power = node.power and any(member.power for member in self.tail)
         return not second_power and len(self.tail) < _LONGEST_TAIL

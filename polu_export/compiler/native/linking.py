@@ -9,8 +9,10 @@ from string import Template
 import msgspec
 
 from polu_export.compiler.native.program import Program
-from polu_export.compiler.native.toolchain import VARIANTS, Toolchain, run_tool
+from polu_export.compiler.native.toolchain import Toolchain, run_tool
 from polu_export.package.contract import Contract
+from polu_export.package.targets import Target
+from polu_export.runtime.tracing import Probe
 
 _FLAGS = (
     "-O3",
@@ -43,13 +45,13 @@ def header(contract: Contract) -> str:
 
 
 def link(program: Program, contract: Contract, description: bytes, tools: Toolchain) -> bytes:
-    names = tools.compile([step.kernel for step in program.steps], VARIANTS[tools.target])
+    names = tools.compile([step.kernel for step in program.steps])
     objects = sorted({f"{function}.o" for row in names for function in row})
     network = hashlib.sha256(program.weights)
     network.update(description + repr([step.kernel for step in program.steps]).encode())
     contents = {
         "model.h": header(contract),
-        "program.h": _tables(program, names, contract),
+        "program.h": _tables(program, names, contract, tools.target),
         "exports": _EXPORTS.substitute(network=network.hexdigest()[:16]),
         **{file: source(file) for file in ("runtime.c", "team.h")},
     }
@@ -66,9 +68,11 @@ def _braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
 
-def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract) -> str:
+def _tables(
+    program: Program, names: Sequence[Sequence[str]], contract: Contract, target: Target
+) -> str:
     lines = [f"int {name}_argv(void **);" for name in sorted({n for row in names for n in row})]
-    steps = []
+    steps, in_integers = [], any(step.kernel.core.precision.pack > 1 for step in program.steps)
     for index, (row, step) in enumerate(zip(names, program.steps, strict=True)):
         lines.append(_array(f"struct place places{index}", map(_braced, step.buffers)))
         variants = _braced(f"{name}_argv" for name in row)
@@ -78,13 +82,28 @@ def _tables(program: Program, names: Sequence[Sequence[str]], contract: Contract
         '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
         for name in contract.classes or ()
     )
+    tests = (
+        " && ".join(
+            [
+                "1",
+                *(
+                    f'HAS("{flag}")'
+                    for flag in v.needs + (v.dot.needs if v.dot and in_integers else ())
+                ),
+            ]
+        )
+        for v in target.variants
+    )
     lines += [
+        _array("char *const variant_names", (f'"{v.name}"' for v in target.variants)),
+        f"#define USABLE_VARIANTS {_braced(tests)}",
+        _array("uint32_t no_probe", Probe()),
         _array("struct step steps", steps),
         _array("struct fill fills", map(_braced, [(0, 0, 0), *program.workspace.fills])),
         _array("char *const classes", [*classes, 0]),
         f"#define WORKSPACE_SIZE {program.workspace.size}",
         f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
-        f"#define IN_INTEGERS {any(step.kernel.multiplies_integers for step in program.steps):d}",
+        f"#define IN_INTEGERS {in_integers:d}",
     ]
     return "\n".join(lines) + "\n"
 

@@ -4,6 +4,7 @@ Channels are last. A tensor that a window slides over has a border, so that no k
 edges. Only tensors of the same form take turns in such a place, so borders are filled only once.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,19 +12,10 @@ import numpy as np
 
 from polu_export.compiler.native.fusion import Group
 from polu_export.compiler.native.nodes import Node
-from polu_export.compiler.native.specs import (
-    LANES,
-    Depthwise,
-    Layout,
-    Product,
-    Spectrum,
-    Winograd,
-    round_up,
-)
+from polu_export.compiler.native.specs import LANES, NO_BORDER, Layout, round_up
 from polu_export.util.arrays import Array
 
 LINE = 64  # bytes in a cache line
-_NO_BORDER = np.zeros((2, 2), int)
 _ALIASING = 1024  # Strides that are multiples of this crowd a few sets of the cache.
 
 
@@ -53,7 +45,7 @@ def allocate(groups: Sequence[Group]) -> Workspace:
     shared: list[tuple[int, int, Node]] = []  # start, end, tensor
     plain: list[tuple[Node, Layout, int, int]] = []
     for i, node in enumerate(group.result for group in groups[:-1]):
-        border = borders.get(node, _NO_BORDER)
+        border = borders[node]
         layout, inner, size = _arrange(node, border)
         if not border.any():
             shared = sorted((p for p in shared if last_read[p[2]] >= i), key=lambda p: p[0])
@@ -77,23 +69,13 @@ def allocate(groups: Sequence[Group]) -> Workspace:
 
 
 def _borders(groups: Sequence[Group]) -> dict[Node, Array]:
-    """[before and after, height and width] for each tensor that needs one."""
-    borders: dict[Node, Array] = {}
-
-    def widen(node: Node, before: Sequence[int], after: Sequence[int] | Array) -> None:
-        borders[node] = np.maximum(borders.get(node, _NO_BORDER), np.array([before, after]))
-
+    """[before and after, height and width] for each tensor."""
+    borders: dict[Node, Array] = defaultdict(lambda: np.array(NO_BORDER))
     for group in groups:
-        node = group.core
-        match node and node.core:
-            case Product(window) | Depthwise(window, "weigh" | "add") if node:
-                widen(node.inputs[0], window.before, window.after)
-            case Spectrum(tiling) if node:
-                reach = np.multiply(tiling.tiles, tiling.step) + tiling.taps - 1 - tiling.before
-                widen(node.inputs[0], tiling.before, reach - node.inputs[0].shape[1:])
-            case Winograd(tiling):  # The last tiles overhang, and write the border's own value.
-                reach = np.multiply(tiling.tiles, tiling.step)
-                widen(group.result, (0, 0), reach - group.result.shape[1:])
+        if (node := group.core) and node.core:
+            x, result = node.inputs[0], group.result
+            borders[x] = np.maximum(borders[x], node.core.reach(x.shape))
+            borders[result] = np.maximum(borders[result], node.core.overhang(result.shape))
     return borders
 
 

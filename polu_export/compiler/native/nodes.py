@@ -24,8 +24,20 @@ class Node:
     scale: Array = field(default_factory=lambda: np.ones(1))
     zero: int = 0
     narrow: bool = False  # whether its few channels are stored without padding
-    name: str | None = None  # of the ONNX value
+    copies: dict[object, "Node"] = field(default_factory=dict)  # in other orders and types
     work: int = 0  # multiplications
+
+    def __add__(self, other: Any) -> "Node":
+        return apply("Add", self, other)
+
+    def __sub__(self, other: Any) -> "Node":
+        return apply("Sub", self, other)
+
+    def __mul__(self, other: Any) -> "Node":
+        return apply("Mul", self, other)
+
+    def __truediv__(self, other: Any) -> "Node":
+        return apply("Div", self, other)
 
 
 def fixed(values: Any) -> Node:
@@ -36,8 +48,7 @@ def fixed(values: Any) -> Node:
 
 
 def packed(array: Array) -> Node:
-    dtype = {"int8": "uint8"}.get(array.dtype.name, array.dtype.name)
-    return Node(PACKED, (1, 1, 1), array=np.ascontiguousarray(array), dtype=dtype)
+    return Node(PACKED, (1, 1, 1), array=np.ascontiguousarray(array), dtype=array.dtype.name)
 
 
 def apply(kind: str, *operands: Any, **fields: Any) -> Node:

@@ -6,10 +6,11 @@ from typing import Literal
 import numpy as np
 
 from polu_export.compiler.native import nodes
+from polu_export.compiler.native.cores.copies import Gather, Map
 from polu_export.compiler.native.fusion import Group, fuse
 from polu_export.compiler.native.memory import LINE, Workspace, allocate, margin
 from polu_export.compiler.native.nodes import Node, apply, in_order
-from polu_export.compiler.native.specs import LANES, Gather, Kernel, Layout, Operation, round_up
+from polu_export.compiler.native.specs import LANES, Kernel, Layout, Operation, round_up
 from polu_export.errors import PoluError
 from polu_export.util.arrays import Array
 
@@ -45,10 +46,9 @@ def make_program(output: Node) -> Program:
 
 def _copy_for_cores(output: Node) -> None:
     """Cores read from the workspace, where a tensor can have its channels last and a border."""
-    copies: dict[Node, Node] = {}
     for node in in_order(output):
         if node.kind == nodes.CORE and (x := node.inputs[0]).kind == nodes.INPUT:
-            node.inputs[0] = copies.setdefault(x, apply("Identity", x))
+            node.inputs[0] = x.copies.setdefault("plain", apply("Identity", x))
 
 
 def _step(program: Program, group: Group) -> Step:
@@ -69,7 +69,7 @@ def _step(program: Program, group: Group) -> Step:
         tail.append(Operation(kind, tuple(places[x] for x in node.inputs), node.power))
     buffers.append(_buffer(program, group.result))
     *inputs, output = (layout for layout, _, _ in buffers)
-    kernel = Kernel(core.core if core else None, tuple(tail), tuple(inputs), output)
+    kernel = Kernel((core and core.core) or Map(), tuple(tail), tuple(inputs), output)
     return Step(kernel, [(space, offset) for _, space, offset in buffers], group)
 
 
@@ -78,11 +78,7 @@ def _buffer(program: Program, node: Node) -> _Buffer:
     if node.kind in (nodes.INPUT, nodes.OUTPUT):
         is_bytes = node.dtype == "uint8"
         strides = (1, width * channels, channels) if is_bytes else (height * width, width, 1)
-        return (
-            Layout(node.shape, strides, node.dtype),
-            "INPUT" if node.inputs == [] else "OUTPUT",
-            0,
-        )
+        return Layout(node.shape, strides, node.dtype), "OUTPUT" if node.inputs else "INPUT", 0
     if node.kind not in (nodes.CONSTANT, nodes.PACKED):
         placed = program.workspace.tensors[node]
         return placed.layout, "WORKSPACE", placed.offset
@@ -103,8 +99,7 @@ def _constant(program: Program, array: Array) -> _Buffer:
 def _tables(program: Program, gather: Node, source: Layout) -> list[_Buffer]:
     """Most movements treat each pixel alike, and then need no table of the tensor's size."""
     assert gather.array is not None
-    at = zip(np.unravel_index(gather.array, source.shape), source.strides, strict=True)
-    places = np.sum([index * stride for index, stride in at], axis=0).astype(np.int32)
+    places = source.offsets(gather.array).astype(np.int32)
     by_pixel = places[:1] - places[:1, :1, :1]
     rest = places - by_pixel
     rest = rest[:, :1, :1] if (rest == rest[:, :1, :1]).all() else rest

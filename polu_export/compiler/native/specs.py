@@ -4,10 +4,13 @@ A kernel is a core, which reads many places of its input for each output, and th
 element-wise operations. Numbers such as weights and scales are never part of it: they are buffers.
 """
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from polu_export.compiler.native.precisions import FLOATS, Precision
 
 LANES = 16  # Channels are padded to a multiple of this, which every CPU's vector divides.
-PACK = {"float32": 1, "int16": 2, "uint8": 4}  # how many products one lane adds at a time
 
 Shape = tuple[int, int, int]  # channels, height, width
 Pair = tuple[int, int]  # along the height, along the width
@@ -28,6 +31,12 @@ class Layout:
         """Whether channels lie side by side, in whole vectors."""
         return self.strides[0] == 1 and self.strides[2] >= round_up(self.shape[0], LANES)
 
+    def offsets(self, places: Any) -> Any:
+        """Of elements that are numbered with channels last."""
+        pixel, channel = divmod(places, self.shape[0])
+        row, column = divmod(pixel, self.shape[2])
+        return channel * self.strides[0] + row * self.strides[1] + column * self.strides[2]
+
 
 @dataclass(frozen=True)
 class Sliding:
@@ -38,72 +47,27 @@ class Sliding:
     after: Pair = (0, 0)
 
 
-@dataclass(frozen=True)
-class Product:
-    """A convolution. Buffers: the input, and the weights as `weights.pack` orders them."""
-
-    window: Sliding  # Its taps may be fewer than the layer's, where one run covers a row of them.
-    depth: int  # how many adjacent elements each tap multiplies
-    groups: int = 1
+Border = tuple[Pair, Pair]  # before and after
+NO_BORDER: Border = ((0, 0), (0, 0))
 
 
 @dataclass(frozen=True)
-class Depthwise:
-    """Each channel by itself. Buffers: the input, and for `weigh` the weights of each tap."""
+class Core(ABC):
+    """Its docstring lists its buffers, and `define` holds its algorithm and then its schedule."""
 
-    window: Sliding
-    combine: str  # weigh, add or max
+    takes_tail: ClassVar[bool] = True
+    precision: Precision = field(default=FLOATS, kw_only=True)
 
+    @abstractmethod
+    def reach(self, source: Shape) -> Border:
+        """How far it reads beyond its first input, whose border must then hold zero."""
 
-@dataclass(frozen=True)
-class Across:
-    """All channels of each pixel, combined."""
+    def overhang(self, shape: Shape) -> Border:
+        """How far it writes beyond its output, which is the border's own value."""
+        return NO_BORDER
 
-    combine: str  # add or max
-
-
-@dataclass(frozen=True)
-class Concat:
-    axis: int
-    sizes: tuple[int, ...]  # one for each buffer
-
-
-@dataclass(frozen=True)
-class Gather:
-    """Buffers: the input, and two tables whose sum is the place to read."""
-
-
-@dataclass(frozen=True)
-class Tiling:
-    step: int  # the side of a tile of outputs
-    taps: int
-    tiles: Pair
-    before: Pair
-
-    @property
-    def side(self) -> int:
-        return self.step + self.taps - 1
-
-
-@dataclass(frozen=True)
-class Spectrum:
-    """Winograd's transform of the input, as [channels, tiles, terms].
-
-    Buffers: the input and, for integers, each term's factor and then the largest code.
-    """
-
-    tiling: Tiling
-
-
-@dataclass(frozen=True)
-class Winograd:
-    """Buffers: a spectrum, the weights and, for integers, each term's scale for each channel."""
-
-    tiling: Tiling
-    depth: int
-
-
-Core = Product | Depthwise | Across | Concat | Gather | Spectrum | Winograd
+    @abstractmethod
+    def define(self, sketch: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -124,11 +88,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Kernel:
-    core: Core | None
+    core: Core
     tail: tuple[Operation, ...]
     inputs: tuple[Layout, ...]  # the core's first
     output: Layout
-
-    @property
-    def multiplies_integers(self) -> bool:
-        return isinstance(self.core, Product | Winograd) and self.inputs[0].dtype != "float32"

@@ -2,39 +2,28 @@
 
 import os
 import pickle
-import platform
 import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from pathlib import Path
 
 from polu_export.compiler.native.specs import Kernel
 from polu_export.errors import PoluError
+from polu_export.package.targets import Target, Variant, host_target
 from polu_export.util.machine import usable_cores
 
-# The forms of each kernel in a library, in the order in which `runtime.c` numbers them.
-VARIANTS = {"x86-64": ("avx2", "avx512"), "aarch64": ("neon",)}
 _KERNELS_PER_PROCESS = 3  # Fewer do not repay its start.
 
 
-def host_target() -> str:
-    target = platform.machine().replace("_", "-")
-    if sys.platform != "linux" or target not in VARIANTS:
-        raise PoluError("native files are built and run on Linux, on x86-64 or aarch64")
-    return target
-
-
-def find_compiler(target: str) -> list[str]:
-    if find_spec("halide") is None:
-        raise PoluError("--native needs Halide: install polu-export[native]")
+def find_compiler(target: Target) -> list[str]:
     if target == host_target():
         command, package = shlex.split(os.environ.get("CC") or "cc"), "gcc"
     else:
-        command, package = [f"{target.replace('-', '_')}-linux-gnu-gcc"], f"gcc-{target}-linux-gnu"
+        name = target.machine
+        command, package = [f"{name}-linux-gnu-gcc"], f"gcc-{name.replace('_', '-')}-linux-gnu"
     if not shutil.which(command[0]):
         raise PoluError(
             f"--native needs a C compiler as its linker, and {command[0]} is not installed: "
@@ -57,17 +46,17 @@ def run_tool(
 class Toolchain:
     """Compiles each distinct kernel once, into `folder`."""
 
-    def __init__(self, target: str, folder: Path) -> None:
+    def __init__(self, target: Target, folder: Path) -> None:
         self.target, self.folder, self.cc = target, folder, find_compiler(target)
-        self._names: dict[tuple[Kernel, str], str] = {}
+        self._names: dict[tuple[Kernel, Variant], str] = {}
 
-    def compile(self, kernels: Iterable[Kernel], variants: Sequence[str]) -> list[list[str]]:
+    def compile(self, kernels: Iterable[Kernel]) -> list[list[str]]:
         """For each kernel, the name of each variant's function and of its object file."""
-        wanted = [[(kernel, variant) for variant in variants] for kernel in kernels]
+        wanted = [[(kernel, variant) for variant in self.target.variants] for kernel in kernels]
         jobs = []
-        for key in sorted((key for row in wanted for key in row), key=lambda key: key[1]):
+        for key in sorted((key for row in wanted for key in row), key=lambda key: key[1].name):
             if key not in self._names:
-                self._names[key] = f"kernel{len(self._names)}_{key[1]}"
+                self._names[key] = f"kernel{len(self._names)}_{key[1].name}"
                 jobs.append((key[0], self._names[key], key[1], self.folder, self.cc))
         count = min(usable_cores(), -(-len(jobs) // _KERNELS_PER_PROCESS))
         # The working folder must not lend its modules, and this process's path must hold ours.

@@ -10,9 +10,6 @@ from polu_export.errors import PoluError
 from polu_export.util.arrays import Array
 
 CPU = "CPUExecutionProvider"
-# For a back end that shows its own layers. The first is an output: its description, as JSON bytes.
-# The second is an input: one value that each activation is given in place of its own input.
-DESCRIPTION, PROBE = "@description", "@probe"
 
 
 class Backend(Protocol):

@@ -12,7 +12,8 @@ from benchmarks.networks import mobilenet_v2, random_nin, randomize, resnet18
 from polu_export import PoLU, PoluError
 from polu_export.compiler.job import Job
 from polu_export.compiler.native.build import build_float
-from polu_export.compiler.native.weights import largest_code, round_to_shorts
+from polu_export.compiler.native.operators.weights import round_to_shorts
+from polu_export.compiler.native.precisions import SHORTS
 from polu_export.package.artifacts import find
 from polu_export.package.contract import Contract
 from polu_export.runtime.backends.native import Library
@@ -186,7 +187,7 @@ def test_an_unknown_operator_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("terms", [1, 27, 512, 4608, 100_000])
 def test_no_input_overflows_a_sum_of_shorts(terms):
-    weights, largest = np.vstack([np.ones(terms), normal(terms)]), largest_code(terms)
+    weights, largest = np.vstack([np.ones(terms), normal(terms)]), SHORTS.largest_code(terms)
     rounded, step = round_to_shorts(weights, largest)
     assert np.abs(rounded.astype(np.int64)).sum(axis=1).max() * largest < 2**31
     assert relative_error(rounded * step[:, None], weights) < 0.01

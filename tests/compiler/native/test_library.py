@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,8 +17,8 @@ import torch
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, reseal, seed_fault, wrong_variant
 from polu_export import PoluError, Predictor
-from polu_export.compiler.native import toolchain
 from polu_export.compiler.native.emulation import find_emulator
+from polu_export.package.targets import TARGETS
 from polu_export.runtime.backends.native import Library
 from tests.helpers import CLASSES, ROOT, needs, picture
 
@@ -84,7 +85,7 @@ def test_aarch64(checkpoint, data, refused, tmp_path):
     manifest = polu_export.export(checkpoint, out_dir=folder, **options)
     for name in FILES:
         assert manifest.parity.file(name).logits[-1].inputs == "emulated"
-    command = [*find_emulator("aarch64"), *build_sample(folder, FILES[0], tmp_path, cc)]
+    command = [*find_emulator(TARGETS["aarch64"]), *build_sample(folder, FILES[0], tmp_path, cc)]
     assert subprocess.check_output(command, text=True) == answer(folder, "fast", command)
     refused("for Linux on aarch64", "check", folder, "--native")
     assert polu_export.check(folder).passed
@@ -184,7 +185,9 @@ def test_an_exponent_that_no_input_reaches_is_tested(checkpoint, tmp_path):
 def test_what_to_install_is_named(checkpoint, refused, monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "no-such-cc")
     refused("no-such-cc is not installed", checkpoint, "--native", "-o", tmp_path / "p")
-    monkeypatch.setattr(toolchain, "find_spec", lambda _: None)
+    for name in [name for name in sys.modules if name.startswith("polu_export.compiler.native")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "halide", None)
     refused("polu-export[native]", checkpoint, "--native", "-o", tmp_path / "p")
     assert not list(tmp_path.iterdir())
 

@@ -33,11 +33,6 @@ struct buffer {
 };
 static const int32_t no_sizes[8][4];
 
-/* An exact PoLU takes (bits & keep) | force as its input. It treats the first `span` floats below
- * zero as negative. With `early`, its result is stored without the operations that follow it. */
-struct probe { uint32_t keep, force, span, early; };
-static const struct probe no_probe = {0xffffffff, 0, 0x7f7fffff, 0};
-
 static int variant = -1;
 static _Atomic(char *) idle_workspaces[2 * MOST_THREADS];
 
@@ -45,14 +40,13 @@ static int choose_variant(void) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     __builtin_cpu_init();
-    if (!(HAS("avx2") && HAS("fma") && HAS("bmi2"))) return -1;
-    const char *asked = getenv("POLU_NATIVE_CPU");
-    if (asked && !strcmp(asked, "avx2")) return 0;
-    int wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-    return wide && HAS("avx512cd") && (!IN_INTEGERS || HAS("avx512vnni"));
-#else
-    return 0;
 #endif
+    const int usable[] = USABLE_VARIANTS;
+    const char *asked = getenv("POLU_NATIVE_CPU");
+    int i = 0;
+    while (i < (int)COUNT(usable) && usable[i])
+        if (!strcmp(asked ? asked : "", variant_names[i++])) break;
+    return i - 1;
 }
 
 __attribute__((constructor)) static void load(void) {
@@ -73,12 +67,11 @@ void polu_prepare(char *workspace) {
         memset(workspace + fills[i].offset, fills[i].byte, fills[i].size);
 }
 
-static void run_step(const struct step *step, const struct probe *probe, const void *input,
+static void run_step(const struct step *step, const uint32_t *probe, const void *input,
                      float *output, char *workspace, void *context) {
     const char *spaces[] = {weights, workspace, input, (const char *)output};
     struct buffer buffers[MOST_BUFFERS];
-    const void *arguments[5 + MOST_BUFFERS] = {
-        &context, &probe->keep, &probe->force, &probe->span, &probe->early};
+    const void *arguments[5 + MOST_BUFFERS] = {&context, probe, probe + 1, probe + 2, probe + 3};
     for (int i = 0; i < step->count; i++) {
         const struct place *place = &step->places[i];
         buffers[i] = (struct buffer){.host = spaces[place->space] + place->offset, .sizes = no_sizes};
@@ -87,8 +80,8 @@ static void run_step(const struct step *step, const struct probe *probe, const v
     step->variants[variant]((void **)arguments);
 }
 
-void polu_step(int step, const struct probe *probe, const void *input, float *output, char *space) {
-    run_step(&steps[step], probe ? probe : &no_probe, input, output, space, NULL);
+void polu_step(int step, const uint32_t *probe, const void *input, float *output, char *space) {
+    run_step(&steps[step], probe ? probe : no_probe, input, output, space, NULL);
 }
 
 static char *take_workspace(void) {
@@ -138,7 +131,7 @@ static int run_inputs(void *context, int unused, uint8_t *closure) {
             memset(output, 0xff, POLU_OUTPUT_SIZE * sizeof *output); /* NaN */
         else
             for (size_t i = 0; i < COUNT(steps); i++)
-                run_step(&steps[i], &no_probe, input, output, workspace, context);
+                run_step(&steps[i], no_probe, input, output, workspace, context);
     }
     leave_workspace(workspace);
     return 0;
@@ -169,12 +162,6 @@ const char *polu_error(int code) {
 
 const char *polu_class_name(size_t index) { return index < COUNT(classes) ? classes[index] : NULL; }
 
-const char *polu_instructions(void) {
-#ifdef __x86_64__
-    return variant < 0 ? NULL : variant ? "avx512" : "avx2";
-#else
-    return "neon";
-#endif
-}
+const char *polu_instructions(void) { return variant < 0 ? NULL : variant_names[variant]; }
 
 const char *polu_description(void) { return description; }

@@ -1,1 +1,1 @@
-"""Code for each kernel, from Halide. `algorithms` say what is computed, and `schedules` how."""
+"""What the cores share: a kernel's arguments, its tail, sums in registers, and compiling."""

@@ -1,6 +1,5 @@
 """A kernel's arguments."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import halide as hl
@@ -8,7 +7,7 @@ import halide as hl
 from polu_export.compiler.native.specs import Layout
 
 Expr = Any
-TYPES = {"float32": hl.Float(32), "int32": hl.Int(32), "int16": hl.Int(16), "uint8": hl.UInt(8)}
+TYPES = {"float32": hl.Float(32), "uint8": hl.UInt(8)} | {f"int{n}": hl.Int(n) for n in (8, 16, 32)}
 
 
 class Buffer:
@@ -31,17 +30,3 @@ class Buffer:
     def broadcast(self, c: Expr, y: Expr, x: Expr) -> Expr:
         _, height, width = self.layout.shape
         return self.at(c, y if height > 1 else 0, x if width > 1 else 0)
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Lets the gate see into a fused PoLU with the very code that serves. See `runtime.c`."""
-
-    keep: Any
-    force: Any
-    span: Any
-    early: Any
-
-    @classmethod
-    def new(cls) -> "Probe":
-        return cls(*(hl.Param(hl.UInt(32), name) for name in ("keep", "force", "span", "early")))

@@ -10,9 +10,10 @@ from typing import Any
 
 import halide as hl
 
-from polu_export.compiler.native.kernels.buffers import TYPES, Buffer, Expr, Probe
+from polu_export.compiler.native.kernels.buffers import TYPES, Expr
 from polu_export.compiler.native.kernels.polu import logarithm, polu, polynomial
 from polu_export.compiler.native.specs import Kernel
+from polu_export.runtime.tracing import Probe
 
 
 def _bounded_exp(x: Expr) -> Expr:
@@ -62,8 +63,8 @@ def quantize(scaled: Expr, low: Expr, high: Expr, dtype: str) -> Expr:
 def apply_tail(
     kernel: Kernel,
     core: Expr,
-    load: Callable[[Buffer], Expr],
-    arguments: tuple[Sequence[Buffer], Probe],
+    loads: Sequence[Expr],
+    probe: Probe,
     variables: Sequence[Any],
     inside: Expr = None,
 ) -> tuple[Expr, Any]:
@@ -71,7 +72,7 @@ def apply_tail(
 
     Where `inside` is false, the value is the one that stands for zero.
     """
-    (buffers, probe), shown, halfway = arguments, None, None
+    shown = halfway = None
     values: list[Expr] = []
 
     def masked(value: Expr) -> Expr:
@@ -79,7 +80,7 @@ def apply_tail(
 
     for operation in kernel.tail:
         if operation.kind in ("core", "load"):
-            value = hl.f32(load(buffers[operation.operands[0]]) if operation.operands else core)
+            value = hl.f32(loads[operation.operands[0]] if operation.operands else core)
         else:
             x, *rest = (values[i] for i in operation.operands)
             if operation.kind == "Quantize":

@@ -7,8 +7,9 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from polu_export.compiler.native.kernels.buffers import Expr, Probe
+from polu_export.compiler.native.kernels.buffers import Expr
 from polu_export.compiler.native.specs import Power
+from polu_export.runtime.tracing import Probe
 
 _FLOAT, _INT, _BITS = hl.Float(32), hl.Int(32), hl.UInt(32)
 _MAGNITUDE, _MANTISSA, _EXPONENT = 2**31 - 1, 2**23 - 1, 0x7F800000

@@ -1,21 +1,18 @@
 """Weights in the order in which kernels read them, and in 16 bits."""
 
-import math
-
 import numpy as np
 
+from polu_export.compiler.native.precisions import SHORTS, Precision
 from polu_export.compiler.native.specs import LANES, round_up
 from polu_export.util.arrays import Array
 
-_LARGEST_SHORT, _LARGEST_SUM = 2**15 - 1, 2**31 - 1
 
-
-def pack(weights: Array, count: int) -> Array:
+def pack(weights: Array, precision: Precision) -> Array:
     """[outputs, taps, depth] as [outputs / 16, taps, depth / count, 16, count], padded with 0."""
-    outputs, taps, depth = weights.shape
+    (outputs, taps, depth), count = weights.shape, precision.pack
     room = ((0, round_up(outputs, LANES) - outputs), (0, 0), (0, round_up(depth, count) - depth))
     split = np.pad(weights, room).reshape(-1, LANES, taps, round_up(depth, count) // count, count)
-    return split.transpose(0, 2, 3, 1, 4)
+    return split.transpose(0, 2, 3, 1, 4).astype(precision.weight)
 
 
 def merge_groups(kernel: Array, groups: int) -> tuple[Array, int]:
@@ -30,14 +27,9 @@ def merge_groups(kernel: Array, groups: int) -> tuple[Array, int]:
     return merged, groups // joined
 
 
-def largest_code(terms: int) -> int:
-    """For inputs of a sum of 16-bit products: a share of 31 bits that leaves weights enough."""
-    return min(_LARGEST_SHORT, 2 ** math.floor(math.log2(4 * math.sqrt(_LARGEST_SUM / terms))))
-
-
 def round_to_shorts(weights: Array, largest_input: int) -> tuple[Array, Array]:
     """Integers and their steps, such that no sum along the last axis can overflow 32 bits."""
     sizes = np.abs(weights)
-    room = _LARGEST_SUM // largest_input - weights.shape[-1] / 2  # Rounding may add a half to each.
-    step = np.maximum(sizes.max(axis=-1) / _LARGEST_SHORT, sizes.sum(axis=-1) / room).clip(1e-30)
+    room = SHORTS.largest_sum // largest_input - weights.shape[-1] / 2  # A half each, for rounding.
+    step = np.maximum(sizes.max(axis=-1) / SHORTS.high, sizes.sum(axis=-1) / room).clip(1e-30)
     return np.rint(weights / step[..., None]).astype(np.int16), step

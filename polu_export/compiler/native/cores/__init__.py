@@ -1,0 +1,1 @@
+"""The cores: each is one class with its algorithm, its schedule and its reach."""

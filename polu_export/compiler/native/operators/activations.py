@@ -1,0 +1,87 @@
+"""ONNX's element-wise operators, in terms of the few that kernels compute."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from polu_export.compiler.native.nodes import Node, apply
+from polu_export.compiler.native.operators.site import Site
+from polu_export.compiler.native.specs import Power
+from polu_export.compiler.native.views import View, combined
+from polu_export.util.arrays import per_channel
+from polu_ops.function import variant_of
+
+_STEEP = 0.84  # 2^-149 to this power is still a normal number.
+
+
+def _fold(kind: str, *operands: Node) -> Node:
+    return reduce(partial(apply, kind), operands)
+
+
+def _clip(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+    x = x if min is None else apply("Max", x, min)
+    return x if max is None else apply("Min", x, max)
+
+
+def _elu(x: Node, argument: Node, alpha: float) -> Node:
+    return apply("Where", apply("Less", x, 0), (apply("Exp", argument) - 1) * alpha, x)
+
+
+def _softplus(x: Node) -> Node:
+    return _clip(x, 0) + apply("Log", apply("Exp", apply("Neg", apply("Abs", x))) + 1)
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * apply("Sigmoid", x * (x * x * 0.044715 + 1) * (8 / np.pi) ** 0.5)
+    return x * 0.5 * (apply("Erf", x * 0.5**0.5) + 1)
+
+
+_DIRECT = (
+    """Abs Div Erf Exp GreaterOrEqual Less Log Mul Neg Pow PRelu Sigmoid Sqrt Sub Tanh Where"""
+)
+# Each takes the operator's inputs, and then its attributes by name.
+FORMULAS: dict[str, Callable[..., Node]] = {
+    **{kind: partial(apply, kind) for kind in _DIRECT.split()},
+    **{kind: partial(_fold, kind) for kind in ("Add", "Max", "Min")},
+    "Celu": lambda x, alpha=1.0: _elu(x, x / alpha, alpha),
+    "Clip": _clip,
+    "Elu": lambda x, alpha=1.0: _elu(x, x, alpha),
+    "Gelu": _gelu,
+    "Greater": lambda a, b: apply("Less", b, a),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: _clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "LeakyRelu": lambda x, alpha=0.01: apply("PRelu", x, alpha),
+    "LessOrEqual": lambda a, b: apply("GreaterOrEqual", b, a),
+    "Mish": lambda x: x * apply("Tanh", _softplus(x)),
+    "Reciprocal": partial(apply, "Div", 1),
+    "Relu": lambda x: _clip(x, 0),
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: _elu(x, x, alpha) * gamma,
+    "Sign": lambda x: apply("Less", 0, x) - apply("Less", x, 0),
+    "Softplus": _softplus,
+    "Sum": partial(_fold, "Add"),
+}
+
+
+def elementwise(site: Site) -> View:
+    inputs, given = site.node.inputs, {k: a.value for k, a in site.node.attributes.items()}
+
+    def make(*nodes: Node) -> Node:
+        left = iter(nodes)
+        return FORMULAS[site.node.op_type](*(value and next(left) for value in inputs), **given)
+
+    return combined(make, *(site.reading[value] for value in inputs if value))
+
+
+def polu(site: Site) -> View:
+    exponents, mirrored = np.asarray(site.settings(1)[0]), variant_of(site.node) == "mirrored"
+    power = Power(mirrored, bool(exponents.max() > _STEEP), site.reading.rough)
+    return combined(partial(apply, "PoLU", power=power), site.x, View.constant(exponents))
+
+
+def batch_norm(site: Site) -> View:
+    gain, bias, mean, variance = (np.asarray(array, np.float64) for array in site.settings(4))
+    gain = gain / np.sqrt(variance + site.node.attributes.get_float("epsilon", 1e-5))
+    given = (View.constant(per_channel(v, len(site.dims))) for v in (gain, bias - mean * gain))
+    return combined(lambda x, factor, offset: x * factor + offset, site.x, *given)
