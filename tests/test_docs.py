@@ -60,7 +60,12 @@ def test_page(page, cli, checkpoint, package, data, tmp_path, monkeypatch):
                 names.pop(name)()
         else:
             result = cli(*step)
-            assert (result.code, result.err) == (0, ""), step
+            assert result.code == 0, step
+            if "--json" in step:  # What is said of the data then goes to standard error.
+                assert json.loads(result.out)
+                assert "warning" not in result.err.lower(), step
+            else:
+                assert result.err == "", step
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))

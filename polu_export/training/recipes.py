@@ -19,7 +19,9 @@ _SHORT: dict[str, Any] = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "short": _SHORT,
-    "long": _SHORT | {"epochs": 20, "weight_decay": 0.06, "shift": 3, "trim": 8, "max_slope": 1.0},
+    # The scale makes a short run learn faster, but gains nothing over 20 epochs.
+    "long": _SHORT
+    | {"epochs": 20, "weight_decay": 0.06, "shift": 3, "trim": 8, "max_slope": 1.0, "scale": None},
     "paper": {
         # From the paper:
         "optimizer": "sgd",
