@@ -93,6 +93,17 @@ ARTIFACTS = (
         chunk=8,
     ),
     Artifact(
+        key="native-int16",
+        name="model.native-int16.so",
+        flags=("native", "int16"),
+        purpose="The same interface with 16-bit products, whose scales each picture sets.",
+        builder="compiler.native.build:build_int16",
+        format=LIBRARY,
+        lossy=True,
+        weight_error=2e-3,
+        chunk=8,
+    ),
+    Artifact(
         key="torchscript",
         name="model.torchscript",
         flags=("torchscript",),

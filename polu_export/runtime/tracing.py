@@ -40,11 +40,25 @@ class Traced(msgspec.Struct, frozen=True, array_like=True):
     # The layer as a view of those values with channels last: its shape, its first place, and the
     # sizes and strides that list the others. Without one, it is they, with channels first.
     view: tuple[tuple[int, ...], int, tuple[tuple[int, int], ...]] | None = None
+    # If it is computed a few rows at a time: the step, the offset and the rows of each band.
+    bands: tuple[tuple[int, int, int], ...] = ()
 
-    def read(self, workspace: Array) -> Floats:
+    @property
+    def parts(self) -> dict[int, tuple[int, int]]:
+        """For each step that computes some of it, the offset and the rows."""
+        bands = self.bands or [(self.step, self.offset, self.shape[1])]
+        return {step: (offset, rows) for step, offset, rows in bands}
+
+    def read(self, workspace: Array, step: int) -> Array:
+        (offset, rows), (channels, _, width) = self.parts[step], self.shape
         strides = np.multiply(self.strides, np.dtype(self.dtype).itemsize).tolist()
-        codes = np.ndarray(self.shape, self.dtype, workspace, self.offset, strides)
-        values = (codes.astype(np.float32) - self.zero) * per_channel(np.array(self.scale, "f"), 4)
+        return np.ndarray((channels, rows, width), self.dtype, workspace, offset, strides).copy("K")
+
+    def joined(self, parts: Sequence[Array]) -> Floats:
+        """The layer, from what was read of it."""
+        values = np.concatenate(parts, 1).astype(np.float32, copy=False)
+        if self.dtype != "float32":
+            values = (values - self.zero) * per_channel(np.array(self.scale, "f"), 4)
         if self.view is None:
             return values.reshape(self.shape[0], *self.shape[1:][4 - self.rank :])[None]
         (dims, first, axes), flat = self.view, values.transpose(1, 2, 0).flatten()

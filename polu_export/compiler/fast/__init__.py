@@ -17,14 +17,15 @@ from polu_export.graph.rules import rewrites, transformed
 POOL_FIRST = rewrites(pooling.MaxPoolFirst)
 # What every faster ONNX file starts with.
 SHARED = (POOL_FIRST, rewrites(pooling.MaxPoolEdges, pooling.AveragePoolEdges))
+UNMASKED = (rewrites(attention.EmptyMask), rewrites(attention.UnguardedSoftmax))
 WINOGRAD = rewrites(winograd.Winograd)
 LOWERING = rewrites(lowering.LowerPolu)
 FAST = (
     *SHARED,
     rewrites(pooling.ExtremesFirst),
     rewrites(input_scale.FoldInputScale),
-    rewrites(gelu.GeluOrder, attention.EmptyMask),
-    rewrites(attention.UnguardedSoftmax),
+    rewrites(gelu.GeluOrder),
+    *UNMASKED,
     WINOGRAD,
     rewrites(pointwise.PointwiseAsGemm),
     rewrites(layout.SinkPastPolu, layout.SinkPastSum),

@@ -24,6 +24,7 @@ from polu_export.compiler.native.toolchain import Toolchain
 from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.package.artifacts import Artifact
 from polu_export.package.targets import TARGETS, Target, host_target
+from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import Floats
 
 
@@ -46,14 +47,19 @@ class Builder:
     def read(self, spared: Collection[str] = ()) -> tuple[Node, Convolver, Reading]:
         """The output node, what has chosen each layer's form, and each value's view."""
         compact, has_bytes = self.job.options.compact, self.target.multiplies_bytes
-        convolve = Convolver(compact, self.integers, spared, has_bytes)
+        convolve = Convolver(compact, self.integers, spared, has_bytes, self.artifact.lossy)
         reading = Reading(convolve, bool(self.integers))
-        return read_graph(self.model.graph, self.job.contract, reading), convolve, reading
+        output = read_graph(self.model.graph, self.job.contract, reading)
+        convolve.finish(output)
+        return output, convolve, reading
 
     def library(self, spared: Collection[str] = (), target: Target | None = None) -> bytes:
         """By default, for this machine."""
         (output, _, reading), contract = self.read(spared), self.job.contract
-        program, views = make_program(output), {str(v.name): x for v, x in reading.views.items()}
+        program, views = (
+            make_program(output, reading.rough),
+            {str(v.name): x for v, x in reading.views.items()},
+        )
         layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
         description = describe(program, contract, layers, views, reading.rough)
         return link(program, contract, description, self.tools[target or host_target()])
@@ -85,6 +91,14 @@ def open_builder(job: Job, artifact: Artifact) -> Iterator[Builder]:
 def build_float(job: Job, artifact: Artifact) -> Built:
     with open_builder(job, artifact) as builder:
         return builder.finish(builder.library())
+
+
+def build_int16(job: Job, artifact: Artifact) -> Built:
+    built = build_float(job, artifact)
+    if job.budget is None:
+        return built
+    result = job.budget.judge(open_engine(artifact, built.stand_in or built.content))
+    return replace(built, accuracy=job.budget.require(artifact.key, result))
 
 
 def build_int(job: Job, artifact: Artifact) -> Built:

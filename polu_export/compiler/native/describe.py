@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from polu_export.compiler.native.cores.windows import Depthwise
+from polu_export.compiler.native.fusion import Group
 from polu_export.compiler.native.nodes import Node
 from polu_export.compiler.native.program import Program, Step
 from polu_export.compiler.native.views import View, strides_of
@@ -24,12 +25,12 @@ def describe(
     lossy: bool,
 ) -> bytes:
     """`views` are of the ONNX values, by name."""
-    shown: dict[Node, tuple[int, Mode]] = {}
-    for index, step in enumerate(program.steps[:-1]):
-        for node, mode in _visible(step, lossy):
+    shown: dict[Node, tuple[Group, Mode]] = {}
+    for group in dict.fromkeys(step.group for step in program.steps[:-1]):
+        for node, mode in _visible(group, lossy):
             # Where floats are kept beside codes, other layers read the floats.
-            if node not in shown or step.group.result.dtype == "float32":
-                shown[node] = index, mode
+            if node not in shown or group.result.dtype == "float32":
+                shown[node] = group, mode
     names = {view.node: name for name, view in reversed([*views.items()])}
     traced: dict[str, Traced] = {}
     held: dict[Node, str] = {}
@@ -48,20 +49,27 @@ def describe(
     return json.dumps(msgspec.to_builtins(description)).encode()
 
 
-def _traced(program: Program, view: View, step: int, mode: Mode) -> Traced | None:
+def _traced(program: Program, view: View, group: Group, mode: Mode) -> Traced | None:
     """None if no strides give the view, or if its codes' scales do not run along its axis 1."""
-    node, places = program.steps[step].group.result, view.places
-    placed, axes = program.workspace.tensors[node], tuple(strides_of(places))
+    node, places = group.result, view.places
+    axes = tuple(strides_of(places))
     if not axes or (len(node.scale) > 1 and view.along(1) is not view):
         return None
-    stored = placed.offset, node.shape, placed.layout.strides, node.dtype
-    seen = places.shape, int(places.flat[0]), axes
-    return Traced(step, mode, places.ndim, *stored, tuple(node.scale.tolist()), node.zero, seen)
+    bands = tuple(
+        (index, step.buffers[-1][1], step.kernel.output.shape[1])
+        for index, step in enumerate(program.steps)
+        if step.group is group
+    )
+    (step, offset, _), strides = bands[0], program.workspace.tensors[node].layout.strides
+    stored = offset, node.shape, strides, node.dtype, tuple(node.scale.tolist()), node.zero
+    return Traced(
+        step, mode, places.ndim, *stored, (places.shape, int(places.flat[0]), axes), bands
+    )
 
 
-def _visible(step: Step, lossy: bool) -> list[tuple[Node, Mode]]:
-    """The values that the step can leave in its result."""
-    result, members = step.group.result, step.group.members
+def _visible(group: Group, lossy: bool) -> list[tuple[Node, Mode]]:
+    """The values that the group's kernel can leave in its result."""
+    result, members = group.result, group.members
     copied = result.kind in ("Identity", "Quantize") and result.inputs[0] in members
     found: list[tuple[Node, Mode]] = [(result.inputs[0] if copied else result, "run")]
     for node in members:
@@ -82,4 +90,5 @@ def _fed_from(polu: Node) -> list[Node]:
 def _stage(step: Step, names: Mapping[Node, str]) -> Stage:
     members, core = step.group.members, step.kernel.core
     name = next((names[node] for node in members if node in names), "")
-    return Stage(name, type(core).__name__, core.precision.input, sum(n.work for n in members))
+    work = sum(n.work for n in members) * step.kernel.output.shape[1] // step.group.result.shape[1]
+    return Stage(name, type(core).__name__, core.precision.input, work)

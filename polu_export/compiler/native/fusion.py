@@ -18,6 +18,10 @@ class Group:
     def members(self) -> list[Node]:
         return [self.core, *self.tail] if self.core else self.tail
 
+    @property
+    def reads(self) -> set[Node]:
+        return {x for node in self.members for x in node.inputs}.difference(self.members)
+
     def takes(self, node: Node) -> bool:
         if node.shape != self.result.shape or self.result.kind == nodes.OUTPUT:
             return False

@@ -76,7 +76,8 @@ def _tables(
     for index, (row, step) in enumerate(zip(names, program.steps, strict=True)):
         lines.append(_array(f"struct place places{index}", map(_braced, step.buffers)))
         variants = _braced(f"{name}_argv" for name in row)
-        steps.append(_braced([variants, len(step.buffers), f"places{index}"]))
+        lines.append(_array(f"struct chore chores{index}", map(_braced, [*step.chores, (0,) * 4])))
+        steps.append(_braced([variants, len(step.buffers), f"places{index}", f"chores{index}"]))
     # Each byte of a class name is spelled as a number, so none can be read as code.
     classes = (
         '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
@@ -99,8 +100,9 @@ def _tables(
         f"#define USABLE_VARIANTS {_braced(tests)}",
         _array("uint32_t no_probe", Probe()),
         _array("struct step steps", steps),
-        _array("struct fill fills", map(_braced, [(0, 0, 0), *program.workspace.fills])),
+        _array("struct chore fills", map(_braced, [*program.workspace.fills, (0,) * 4])),
         _array("char *const classes", [*classes, 0]),
+        f"#define WEIGHTS_SIZE {len(program.weights)}",
         f"#define WORKSPACE_SIZE {program.workspace.size}",
         f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
         f"#define IN_INTEGERS {in_integers:d}",

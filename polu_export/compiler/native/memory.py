@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from polu_export.compiler.native.bands import Run
 from polu_export.compiler.native.fusion import Group
 from polu_export.compiler.native.nodes import Node
-from polu_export.compiler.native.specs import LANES, NO_BORDER, Layout, round_up
+from polu_export.compiler.native.specs import LANES, LINE, NO_BORDER, Layout, round_up
 from polu_export.util.arrays import Array
 
-LINE = 64  # bytes in a cache line
 _ALIASING = 1024  # Strides that are multiples of this crowd a few sets of the cache.
 
 
@@ -23,6 +23,7 @@ _ALIASING = 1024  # Strides that are multiples of this crowd a few sets of the c
 class Placed:
     layout: Layout
     offset: int  # of the first element, in bytes
+    start: int  # of its border
 
 
 @dataclass
@@ -37,16 +38,20 @@ def margin(groups: Sequence[Group]) -> int:
     return LINE + 4 * max(round_up(group.result.shape[0], LANES) for group in groups)
 
 
-def allocate(groups: Sequence[Group]) -> Workspace:
-    """The last group writes to the caller's memory."""
+def allocate(runs: Sequence[Run]) -> Workspace:
+    """The last group writes to the caller's memory. All that a run uses lives throughout it."""
+    timed = [(i, run, group) for i, run in enumerate(runs) for group in run.groups]
+    groups = [group for *_, group in timed]
     borders, space = _borders(groups), Workspace(edge := margin(groups))
-    last_read = {x: i for i, g in enumerate(groups) for node in g.members for x in node.inputs}
+    last_read = {x: i for i, _, group in timed for x in group.reads}
     reserved: dict[tuple[Layout, int, int, int], list[tuple[int, Node]]] = {}
     shared: list[tuple[int, int, Node]] = []  # start, end, tensor
     plain: list[tuple[Node, Layout, int, int]] = []
-    for i, node in enumerate(group.result for group in groups[:-1]):
-        border = borders[node]
-        layout, inner, size = _arrange(node, border)
+    for i, run, group in timed[:-1]:
+        node, border, rows = group.result, borders[group.result], group.result.shape[1]
+        if node in run.held:  # Its rows of border are cleared as they pass.
+            border, rows = border * (0, 1), max(map(len, run.held[node]))
+        layout, inner, size = _arrange(node, border, rows)
         if not border.any():
             shared = sorted((p for p in shared if last_read[p[2]] >= i), key=lambda p: p[0])
             ends, starts = [0, *(p[1] for p in shared)], [*(p[0] for p in shared), np.inf]
@@ -62,8 +67,9 @@ def allocate(groups: Sequence[Group]) -> Workspace:
             space.fills.append((space.size, size, node.zero))
             space.size += size
         places.append((free[0] if free else space.size - size, node))
-        space.tensors[node] = Placed(layout, places[-1][0] + inner)
-    space.tensors |= {node: Placed(layout, space.size + start) for node, layout, start, _ in plain}
+        space.tensors[node] = Placed(layout, places[-1][0] + inner, places[-1][0])
+    for node, layout, start, _ in plain:
+        space.tensors[node] = Placed(layout, space.size + start, space.size + start)
     space.size += max((end for *_, end in plain), default=0) + edge
     return space
 
@@ -79,15 +85,24 @@ def _borders(groups: Sequence[Group]) -> dict[Node, Array]:
     return borders
 
 
-def _arrange(node: Node, border: Array) -> tuple[Layout, int, int]:
+def _arrange(node: Node, border: Array, height: int) -> tuple[Layout, int, int]:
     """The layout, the bytes before its first element, and all its bytes."""
-    (channels, height, width), item = node.shape, np.dtype(node.dtype).itemsize
+    (channels, _, width), item = node.shape, np.dtype(node.dtype).itemsize
     (top, left), (bottom, right) = border.tolist()
 
-    def spread(stride: int) -> int:
-        return stride + LINE // item * (stride * item % _ALIASING == 0)
+    def spread(stride: int, aliasing: int) -> int:
+        return stride + LINE // item * (stride * item % aliasing == 0)
 
-    pixel = channels if node.narrow else spread(round_up(channels, LANES))
-    row = spread((left + width + right) * pixel)
+    import os
+
+    slides = border.any()
+    pixel = (
+        channels
+        if node.narrow
+        else spread(
+            round_up(channels, LANES), int(os.environ.get("AL", 256)) if slides else _ALIASING
+        )
+    )
+    row = spread((left + width + right) * pixel, _ALIASING) if slides else width * pixel
     size = round_up((top + height + bottom) * row * item, LINE)
     return Layout(node.shape, (1, row, pixel), node.dtype), (top * row + left * pixel) * item, size

@@ -1,5 +1,6 @@
 """The network as the native compiler sees it: one input at a time, every value of three axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Node:
     zero: int = 0
     narrow: bool = False  # whether its few channels are stored without padding
     copies: dict[object, "Node"] = field(default_factory=dict)  # in other orders and types
+    places: Sequence[Array] = ()  # what a core reads of its first inputs, as `views` numbers it
     work: int = 0  # multiplications
 
     def __add__(self, other: Any) -> "Node":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnxscript import optimizer
 
-from polu_export.compiler.fast import POOL_FIRST
+from polu_export.compiler.fast import POOL_FIRST, UNMASKED
 from polu_export.compiler.native import nodes
 from polu_export.compiler.native.nodes import Node
 from polu_export.compiler.native.operators import OPERATORS
@@ -33,7 +33,7 @@ def for_one_input(model: ir.Model, shape: Sequence[int]) -> ir.Model:
             output_size_limit=_LARGEST_WEIGHT,
         )
 
-    model = transformed(model, [repeated(Step(fix)), tidy, POOL_FIRST])
+    model = transformed(model, [*UNMASKED, repeated(Step(fix)), tidy, POOL_FIRST])
     if unknown := sorted({node.op_type for node in model.graph} - OPERATORS.keys()):
         raise PoluError(f"native code has no form of {', '.join(unknown)}: {_ADVICE}")
     return model

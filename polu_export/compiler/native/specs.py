@@ -5,12 +5,18 @@ element-wise operations. Numbers such as weights and scales are never part of it
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from polu_export.compiler.native.precisions import FLOATS, Precision
+from polu_export.util.arrays import Array
 
 LANES = 16  # Channels are padded to a multiple of this, which every CPU's vector divides.
+LINE = 64  # bytes in a cache line
+CACHE = 2**20  # bytes in a core's second-level cache
 
 Shape = tuple[int, int, int]  # channels, height, width
 Pair = tuple[int, int]  # along the height, along the width
@@ -25,6 +31,11 @@ class Layout:
     shape: Shape
     strides: Shape  # in elements
     dtype: str = "float32"
+    distant: bool = False  # whether it is too large to be found in the core's own caches
+
+    @property
+    def row_bytes(self) -> int:
+        return self.strides[1] * np.dtype(self.dtype).itemsize
 
     @property
     def is_wide(self) -> bool:
@@ -46,6 +57,14 @@ class Sliding:
     before: Pair = (0, 0)
     after: Pair = (0, 0)
 
+    def band(self, rows: range) -> tuple["Sliding", range]:
+        """The window for only these rows of its output, and the rows that it then covers."""
+        first, last = (
+            row * self.strides[0] - self.before[0] for row in (rows.start, rows.stop - 1)
+        )
+        window = replace(self, before=(max(0, -first), self.before[1]), after=(0, self.after[1]))
+        return window, range(first, last + (self.taps[0] - 1) * self.dilations[0] + 1)
+
 
 Border = tuple[Pair, Pair]  # before and after
 NO_BORDER: Border = ((0, 0), (0, 0))
@@ -57,6 +76,8 @@ class Core(ABC):
 
     takes_tail: ClassVar[bool] = True
     precision: Precision = field(default=FLOATS, kw_only=True)
+    # An operation on each value that it reads, with its second buffer's value at the output's place.
+    first: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def reach(self, source: Shape) -> Border:
@@ -65,6 +86,19 @@ class Core(ABC):
     def overhang(self, shape: Shape) -> Border:
         """How far it writes beyond its output, which is the border's own value."""
         return NO_BORDER
+
+    def band(self, rows: range) -> tuple["Core", range] | None:
+        """The core for only these rows of its output, and the rows of its input that it needs."""
+        return None
+
+    @property
+    def grain(self) -> int:
+        """A band must start at a multiple of so many rows."""
+        return 1
+
+    def tables(self, places: Sequence[Array]) -> list[Array]:
+        """Its last buffers, from the places that its node lists for its first inputs."""
+        return list(places)
 
     @abstractmethod
     def define(self, sketch: Any) -> None: ...
@@ -92,3 +126,4 @@ class Kernel:
     tail: tuple[Operation, ...]
     inputs: tuple[Layout, ...]  # the core's first
     output: Layout
+    rough: bool = False  # whether four digits of an exponential are enough

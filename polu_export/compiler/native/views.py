@@ -13,7 +13,7 @@ import numpy as np
 
 from polu_export.compiler.native.cores.copies import Gather
 from polu_export.compiler.native.nodes import CONSTANT, Node, compute, fixed
-from polu_export.compiler.native.specs import Shape
+from polu_export.compiler.native.specs import LANES, Shape
 from polu_export.util.arrays import Array
 
 
@@ -36,8 +36,15 @@ def gathered(node: Node, places: Array, broadcasts: bool = False) -> Node:
         return node
     if (key := (places.shape, hash(places.tobytes()))) not in node.copies:
         shape = (places.shape[2], places.shape[0], places.shape[1])
-        node.copies[key] = compute(Gather(), shape, node, array=places.transpose(2, 0, 1))
+        runs = all(in_runs(node, places[..., i : i + LANES]) for i in range(0, shape[0], LANES))
+        node.copies[key] = compute(Gather(runs), shape, node, places=[places.transpose(2, 0, 1)])
     return node.copies[key]
+
+
+def in_runs(node: Node, places: Array) -> bool:
+    """Whether each row of places is a run of one pixel's channels."""
+    within = places[..., 0] % node.shape[0] + places.shape[-1] <= node.shape[0]
+    return bool(within.all() and (np.diff(places) == 1).all())
 
 
 def strides_of(places: Array) -> list[tuple[int, int]]:

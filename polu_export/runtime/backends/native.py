@@ -105,14 +105,20 @@ class Library:
         traced = {name: self.description.traced[name] for name in names if name != OUTPUT}
         found: dict[str, list[Floats]] = {name: [] for name in traced}
         given = forced and Probe(0, int(np.float32(forced).view(np.uint32)), early=1)
+        shown: dict[int, list[str]] = {}
+        for name, at in traced.items():
+            for index in at.parts:
+                shown.setdefault(index, []).append(name)
         for i in range(len(x)):
             step, workspace = self._stepper(x[i : i + 1])
-            for index in range(max((at.step + 1 for at in traced.values()), default=0)):
-                for name, at in traced.items():
-                    if at.step == index:
-                        step(index, given or PROBES[at.mode])
-                        found[name].append(at.read(workspace))
+            parts: dict[str, list[Array]] = {name: [] for name in traced}
+            for index in range(max(shown, default=-1) + 1):
+                for name in shown.get(index, ()):
+                    step(index, given or PROBES[traced[name].mode])
+                    parts[name].append(traced[name].read(workspace, index))
                 step(index, None)
+            for name, at in traced.items():
+                found[name].append(at.joined(parts.pop(name)))
         return {n: self(x) if n == OUTPUT else np.concatenate(found[n]) for n in names}
 
     def profile(self, x: Array, repeats: int) -> Array:

@@ -9,8 +9,9 @@
 enum { HUGE_PAGE = 2 << 20 };
 enum space { WEIGHTS, WORKSPACE, INPUT, OUTPUT };
 struct place { enum space space; size_t offset; };
-struct step { int (*variants[2])(void **); int count; const struct place *places; };
-struct fill { size_t offset, size; int byte; };
+/* It sets bytes of the workspace or, if `byte` is negative, moves them. A size of 0 ends a list. */
+struct chore { size_t offset, size; int byte; size_t source; };
+struct step { int (*variants[2])(void **); int count; const struct place *places; const struct chore *chores; };
 
 #include "program.h"
 
@@ -34,6 +35,7 @@ struct buffer {
 static const int32_t no_sizes[8][4];
 
 static int variant = -1;
+static const char *own_weights = weights;
 static _Atomic(char *) idle_workspaces[2 * MOST_THREADS];
 
 static int choose_variant(void) {
@@ -51,6 +53,7 @@ static int choose_variant(void) {
 
 __attribute__((constructor)) static void load(void) {
     variant = choose_variant();
+    if (getenv("THP")) { size_t n = (WEIGHTS_SIZE + HUGE_PAGE) / HUGE_PAGE * HUGE_PAGE; char *p = aligned_alloc(HUGE_PAGE, n); madvise(p, n, MADV_HUGEPAGE); memcpy(p, weights, WEIGHTS_SIZE); own_weights = p; }
     reset_team();
     pthread_atfork(NULL, NULL, reset_team);
 }
@@ -61,23 +64,28 @@ __attribute__((destructor)) static void unload(void) {
         free(atomic_exchange(&idle_workspaces[i], NULL));
 }
 
-/* This and polu_step are for polu-export's gate and profile, and may change. */
-void polu_prepare(char *workspace) {
-    for (size_t i = 0; i < COUNT(fills); i++)
-        memset(workspace + fills[i].offset, fills[i].byte, fills[i].size);
+static void do_chores(const struct chore *chore, char *workspace) {
+    for (; chore->size; chore++)
+        if (chore->byte < 0) memmove(workspace + chore->offset, workspace + chore->source, chore->size);
+        else memset(workspace + chore->offset, chore->byte, chore->size);
 }
 
+/* This and polu_step are for polu-export's gate and profile, and may change. */
+void polu_prepare(char *workspace) { do_chores(fills, workspace); }
+
+/* With a probe, it can be repeated. */
 static void run_step(const struct step *step, const uint32_t *probe, const void *input,
                      float *output, char *workspace, void *context) {
-    const char *spaces[] = {weights, workspace, input, (const char *)output};
+    const char *spaces[] = {own_weights, workspace, input, (const char *)output};
     struct buffer buffers[MOST_BUFFERS];
-    const void *arguments[5 + MOST_BUFFERS] = {&context, probe, probe + 1, probe + 2, probe + 3};
+    const void *arguments[5 + 2 * MOST_BUFFERS] = {&context, probe, probe + 1, probe + 2, probe + 3};
     for (int i = 0; i < step->count; i++) {
         const struct place *place = &step->places[i];
         buffers[i] = (struct buffer){.host = spaces[place->space] + place->offset, .sizes = no_sizes};
-        arguments[5 + i] = &buffers[i];
+        arguments[5 + i] = arguments[5 + step->count + i] = &buffers[i]; /* to prefetch, and to use */
     }
     step->variants[variant]((void **)arguments);
+    if (probe == no_probe) do_chores(step->chores, workspace);
 }
 
 void polu_step(int step, const uint32_t *probe, const void *input, float *output, char *space) {

@@ -1,12 +1,13 @@
 """Convolutions and dense layers, the direct way."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polu_export.compiler.native.kernels.buffers import Expr
-from polu_export.compiler.native.kernels.sketch import Block, Sketch, b, xo, yo
-from polu_export.compiler.native.kernels.sums import by_tiles, multiply, slide, spare_registers
+from polu_export.compiler.native.kernels.sketch import Sketch, b
+from polu_export.compiler.native.kernels.sums import by_tiles, multiply, spare_registers
 from polu_export.compiler.native.kernels.tiles import choose_tile
+from polu_export.compiler.native.kernels.walks import Walk, xo, yo
 from polu_export.compiler.native.specs import Border, Core, Shape, Sliding
 
 
@@ -21,15 +22,35 @@ class Product(Core):
     def reach(self, source: Shape) -> Border:
         return self.window.before, self.window.after
 
+    def band(self, rows: range) -> tuple[Core, range]:
+        window, needed = self.window.band(rows)
+        return replace(self, window=window), needed
+
     def define(self, sketch: Sketch) -> None:
-        tile = choose_tile(sketch.cpu, sketch.shape, spare_registers(sketch), self.groups)
-        source, block = sketch.buffers[0], Block(sketch.cpu, tile.vectors)
-        group = b // (sketch.shape[0] // self.groups // block.size) if self.groups > 1 else 0
+        source, (channels, height, width) = sketch.buffers[0], sketch.shape
+        strides, terms = source.layout.strides, self.depth * math.prod(self.window.taps)
+        flat = (
+            self.window == Sliding()
+            and source.layout.shape[2] == width
+            and strides[1] == width * strides[2]
+        )
+        shape = (channels, 1, height * width) if flat else sketch.shape
+        tile = choose_tile(sketch.cpu, shape, spare_registers(sketch), self.groups)
+        walk = Walk(sketch.cpu, tile, shape)
+        group = b // (walk.counts["b"] // self.groups) if self.groups > 1 else 0
 
         def start(dy: Expr, dx: Expr) -> Expr:
             first = group * (source.layout.shape[0] // self.groups)
-            return source.place(*slide(self.window, dy, dx)) + first
+            return source.place(*walk.slide(self.window, dy, dx)) + first
 
-        summed = multiply(sketch, block, start, (self.depth, *self.window.taps))
-        cached = sketch.keeps_weights(self.depth * math.prod(self.window.taps))
-        by_tiles(sketch, summed, tile, (xo, b, yo) if cached else (xo, yo, b))
+        def ask(row: Expr, column: Expr) -> Expr:
+            share = -(-source.layout.shape[0] // walk.counts["b"])
+            return walk.ask_window(source, self.window, row, column, b * share, share)
+
+        # Few weights are read again for each tile of pixels, which then pass through in order.
+        stays = sketch.keeps_weights(terms, min(1, height * width / 1000))
+        turn = None if stays or height * width == 1 else walk.turn
+        summed = multiply(sketch, walk.block, start, (self.depth, *self.window.taps), turn=turn)
+        by_tiles(
+            sketch, summed, walk, (b, xo, yo) if stays else (xo, yo, b), ask if stays else None
+        )

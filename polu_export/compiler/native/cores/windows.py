@@ -1,63 +1,68 @@
-"""Sums and maxima that share nothing between channels, or between pixels."""
+"""Sums and maxima over a window, for each channel by itself."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import halide as hl
 
-from polu_export.compiler.native.kernels.buffers import Expr
-from polu_export.compiler.native.kernels.sketch import Block, Sketch, b, c, x, xo, y, yo
-from polu_export.compiler.native.kernels.sums import Sum, by_tiles, slide
-from polu_export.compiler.native.kernels.tiles import map_tile
+from polu_export.compiler.native.kernels.elementwise import LOWEST, OPERATIONS
+from polu_export.compiler.native.kernels.sketch import Sketch, b
+from polu_export.compiler.native.kernels.sums import Sum, by_tiles, fold
+from polu_export.compiler.native.kernels.tiles import map_tile, window_tile
+from polu_export.compiler.native.kernels.walks import TILED, Walk, xo, yo
 from polu_export.compiler.native.specs import NO_BORDER, Border, Core, Shape, Sliding
 
-_LOWEST = -3.4028234e38
+_WIDEST_SLIDE = 7
 
 
 @dataclass(frozen=True)
 class Depthwise(Core):
-    """Each channel by itself. Buffers: the input, and for `weigh` the weights of each tap."""
+    """Buffers: the input, and then the weights of each tap or the operand of `first`."""
 
     window: Sliding
-    combine: str  # weigh, add or max
+    combine: str  # weigh, add, squares or max
 
     def reach(self, source: Shape) -> Border:
         return NO_BORDER if self.combine == "max" else (self.window.before, self.window.after)
 
+    def band(self, rows: range) -> tuple[Core, range]:
+        window, needed = self.window.band(rows)
+        return replace(self, window=window), needed
+
     def define(self, sketch: Sketch) -> None:
-        source, (down, across) = sketch.buffers[0], self.window.taps
-        channel = Block(sketch.cpu, map_tile(sketch.cpu, sketch.shape).vectors).channel
-        r, (_, height, width) = hl.RDom([(0, across), (0, down)]), source.layout.shape
-        row, column = slide(self.window, r.y, r.x)
-        value = source.at(channel, row, column)
+        source, (down, across), cpu = sketch.buffers[0], self.window.taps, sketch.cpu
+        slides = self.window.strides[1] < across <= _WIDEST_SLIDE and sketch.shape[2] > 1
+        tile = window_tile(cpu, sketch.shape) if slides else map_tile(cpu, sketch.shape, 8)
+        walk, r = Walk(cpu, tile, sketch.shape), hl.RDom([(0, across), (0, down)])
+        (row, column), channel = walk.slide(self.window, r.y, r.x), walk.block.channel
+        value, (channels, height, width) = (
+            hl.f32(source.at(channel, row, column)),
+            source.layout.shape,
+        )
         if self.combine == "max":  # The nearest pixel is in the window anyway.
             near = hl.clamp(row, 0, height - 1), hl.clamp(column, 0, width - 1)
-            value = source.at(channel, *near)
+            value, total = source.at(channel, *near), hl.Func("total")
             if self.window.dilations != (1, 1):
-                value = hl.select((near[0] == row) & (near[1] == column), value, hl.f32(_LOWEST))
-        if self.combine == "weigh":
-            value *= sketch.buffers[1].at(channel, 0, r.y * across + r.x)
-        _fold(sketch, self.combine, value, [r.x, r.y], [across, down])
+                value = hl.select((near[0] == row) & (near[1] == column), value, hl.f32(LOWEST))
+            total[TILED] = hl.f32(LOWEST)
+            total[TILED] = hl.max(hl.Expr(total[TILED]), value)
+            summed = Sum(total, [r.x, r.y], [across, down])
+        else:
+            if self.first:
+                operand = sketch.buffers[1].broadcast(channel, walk.row, walk.column)
+                value = OPERATIONS[self.first](value, operand)
+            if self.combine == "weigh":
+                value *= sketch.buffers[1].at(channel, 0, r.y * across + r.x)
+            value = value * value if self.combine == "squares" else value
+            summed = replace(fold(value, [r.x, r.y], [across, down]), slides=slides)
+        import os
 
-
-@dataclass(frozen=True)
-class Across(Core):
-    """All channels of each pixel, combined."""
-
-    combine: str  # add or max
-
-    def reach(self, source: Shape) -> Border:
-        return NO_BORDER
-
-    def define(self, sketch: Sketch) -> None:
-        source = sketch.buffers[0]
-        r = hl.RDom([(0, source.layout.shape[0])])
-        _fold(sketch, self.combine, source.at(r.x, y, x), [r.x], [source.layout.shape[0]])
-
-
-def _fold(sketch: Sketch, combine: str, value: Expr, loops: list[Any], lengths: list[int]) -> None:
-    total = hl.Func("total")
-    total[c, b, x, y] = hl.f32(_LOWEST if combine == "max" else 0)
-    so_far = hl.Expr(total[c, b, x, y])
-    total[c, b, x, y] = hl.max(so_far, value) if combine == "max" else so_far + value
-    by_tiles(sketch, Sum(total, loops, lengths), map_tile(sketch.cpu, sketch.shape, 8), (b, xo, yo))
+        small = height * width <= int(os.environ.get("DS", 0))
+        by_tiles(
+            sketch,
+            summed,
+            walk,
+            (xo, yo, b) if small else (b, xo, yo),
+            lambda *at: walk.ask_window(
+                source, self.window, *at, b * walk.block.size, walk.block.size
+            ),
+        )

@@ -1,15 +1,14 @@
 """Convolutions by Winograd's transforms, at terms `i` across and `j` down. See `toom_cook`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import halide as hl
 
 from polu_export.compiler.native.kernels.buffers import Expr
-from polu_export.compiler.native.kernels.elementwise import quantize
+from polu_export.compiler.native.kernels.elementwise import to_codes
 from polu_export.compiler.native.kernels.sketch import (
     LOCAL,
-    SHIFT,
     Block,
     Sketch,
     b,
@@ -18,19 +17,16 @@ from polu_export.compiler.native.kernels.sketch import (
     task,
     vector,
     x,
-    xi,
-    xo,
     y,
-    yi,
-    yo,
 )
 from polu_export.compiler.native.kernels.sums import in_registers, multiply, spare_registers, term
-from polu_export.compiler.native.kernels.tiles import Tile, choose_tile
-from polu_export.compiler.native.specs import NO_BORDER, Border, Core, Pair, Shape
+from polu_export.compiler.native.kernels.tiles import choose_tile, vector_count
+from polu_export.compiler.native.kernels.walks import TILED, xi, xo, yi, yo
+from polu_export.compiler.native.specs import NO_BORDER, Border, Core, Pair, Shape, Sliding
 from polu_export.compiler.toom_cook import transforms
 from polu_export.util.arrays import Array
 
-i, j, place = hl.vars("i j place")
+i, j = hl.vars("i j")
 _CHUNK = 16  # tiles whose products are held at once
 
 
@@ -55,7 +51,8 @@ class Tiling:
 class Spectrum(Core):
     """The transform of the input, as [channels, tiles, terms].
 
-    Buffers: the input and, for integers, each term's factor and then the largest code.
+    Buffers: the input and, for integers, each term's factor and then the largest code. A third
+    holds a unit, if the input is to be divided by one.
     """
 
     tiling: Tiling
@@ -63,6 +60,20 @@ class Spectrum(Core):
 
     def reach(self, source: Shape) -> Border:
         return self.tiling.beyond(source, self.tiling.before, self.tiling.taps - 1)
+
+    @property
+    def grain(self) -> int:
+        return self.tiling.tiles[1]
+
+    def band(self, rows: range) -> tuple[Core, range]:
+        tiling = self.tiling
+        some = range(rows.start // self.grain, -(-rows.stop // self.grain))
+        window, needed = Sliding((tiling.side, 1), (tiling.step, 1), before=tiling.before).band(
+            some
+        )
+        return replace(
+            self, tiling=replace(tiling, tiles=(len(some), self.grain), before=window.before)
+        ), needed
 
     def define(self, sketch: Sketch) -> None:
         tiling, (source, *factors), block = self.tiling, sketch.buffers, Block(sketch.cpu, 1)
@@ -74,14 +85,25 @@ class Spectrum(Core):
         value, side = _mix(matrix, i, lambda n: hl.Expr(half[c, n, j, b, x, y])), tiling.side
         if factors:
             factor, largest = (factors[0].flat[at] for at in (j * side + i, side**2))
-            value = quantize(value * factor, -largest, largest, sketch.kernel.output.dtype)
+            factor = factor * (1 / factors[1].flat[0]) if factors[1:] else factor
+            value = to_codes(
+                hl.clamp(value * factor, -largest, largest), sketch.kernel.output.dtype
+            )
+        result, span, zeros = sketch.result, block.size * side**2, []
+        if result.layout.distant:  # The next tile, and the pixels that only it reads.
+            zeros.append(result.ask(result.place(y * tiling.tiles[1] + x + 1, 0) + b * span, span))
+        if source.layout.distant and source.layout.is_wide:
+            corner = source.place(top + tiling.taps - 1, left + side) + b * block.size
+            zeros.append(source.ask(corner, block.size, tiling.step, tiling.step))
+        value += hl.cast(value.type(), sum(zeros))
         out[c, b, i, j, x, y] = value
 
         (down, across), (_, by_tile, by_term) = tiling.tiles, sketch.kernel.output.strides
         terms = (i, side, by_term), (j, side, side * by_term)
         sketch.place(block, *terms, (x, across, by_tile), (y, down, across * by_tile))
         out.reorder(c, i, j, b, x, y).vectorize(c).unroll(i).fuse(x, y, task).never_partition_all()
-        sketch.share(task, side)
+        sketch.share(out, task, side)
+        sketch.fetch(out, b, [source, result])
         half.compute_at(out, b).store_in(LOCAL).reorder(c, j, i).vectorize(c).unroll(j)
 
 
@@ -98,60 +120,64 @@ class Winograd(Core):
     def overhang(self, shape: Shape) -> Border:
         return self.tiling.beyond(shape, (0, 0), 0)
 
+    @property
+    def grain(self) -> int:
+        return self.tiling.step
+
+    def band(self, rows: range) -> tuple[Core, range]:
+        first, end, across = (
+            rows.start // self.grain,
+            -(-rows.stop // self.grain),
+            self.tiling.tiles[1],
+        )
+        tiling = replace(self.tiling, tiles=(end - first, across))
+        return replace(self, tiling=tiling), range(first * across, end * across)
+
     def define(self, sketch: Sketch) -> None:
         (channels, height, width), buffers, out = sketch.shape, sketch.buffers, sketch.out
         step, side, (down, across) = self.tiling.step, self.tiling.side, self.tiling.tiles
-        tile = choose_tile(sketch.cpu, (channels, down, across), spare_registers(sketch))
-        block, start = Block(sketch.cpu, tile.vectors), buffers[0].place(y * across + x, term)
-        summed = multiply(sketch, block, lambda *_: start, (self.depth, 1, 1), side**2)
-        terms, half, tiles = hl.funcs("terms half tiles")
-        value, matrix = (
-            hl.f32(summed.total[c, b, x, y, term]),
-            transforms(step, self.tiling.taps)[0],
+        count, layout = down * across, sketch.kernel.output
+        tile = choose_tile(sketch.cpu, (channels, 1, count), spare_registers(sketch))
+        # Chunk `yo` has so many register tiles `xo`, which take turns with each term's weights.
+        turns = -(-count // tile.columns)
+        fitting = range(1, min(_CHUNK, count) // tile.columns + 1)
+        turns = max(n for n in fitting if turns % n == 0)
+        size, block = turns * tile.columns, Block(sketch.cpu, tile.vectors)
+        number = hl.min(yo * size, count - size) + xo * tile.columns + xi
+        stays = sketch.keeps_weights(self.depth * side**2, 1.25)
+        start, turn = buffers[0].place(number, term), None if stays else (xo, turns)
+        summed = multiply(sketch, block, lambda *_: start, (self.depth, 1, 1), side**2, turn)
+
+        terms, half, tiles, place = hl.funcs("terms half tiles place")
+        value, matrix = hl.f32(summed.total[[*TILED, term]]), transforms(step, self.tiling.taps)[0]
+        if self.precision.pack > 1:
+            value *= buffers[2].at(block.channel, 0, term)
+        which, inside = [xi, xo, yi, b, yo], None
+        terms[[c, term, *which]] = value
+        half[[c, i, j, *which]] = _mix(
+            matrix, j, lambda n: hl.Expr(terms[[c, n * side + i, *which]])
         )
-        scaled = self.precision.pack > 1
-        terms[c, b, x, y, term] = value * buffers[2].at(block.channel, 0, term) if scaled else value
-        half[c, i, j, b, x, y] = _mix(matrix, j, lambda n: hl.Expr(terms[c, b, x, y, n * side + i]))
-        tiles[c, i, j, b, x, y] = _mix(matrix, i, lambda n: hl.Expr(half[c, n, j, b, x, y]))
-        top, left, inside = y * step + j, x * step + i, None
+        tiles[[c, i, j, *which]] = _mix(matrix, i, lambda n: hl.Expr(half[[c, n, j, *which]]))
+        top, left, each = number // across * step + j, number % across * step + i, [c, i, j, *which]
+        place[each] = block.channel + top * layout.strides[1] + left * layout.strides[2]
         if height % step or width % step:
             inside = (top < height) & (left < width)
             top, left = hl.min(top, height - 1), hl.min(left, width - 1)
-        sketch.finish(
-            tiles[c, i, j, b, x, y], [c, b, i, j, x, y], (block.channel, top, left), inside
-        )
+        result = sketch.tail(tiles[each], each, (block.channel, top, left), inside)
 
-        (_, row, pixel), (rows, columns) = sketch.kernel.output.strides, self._chunk(tile)
-        within = (i, step, pixel), (j, step, row)
-        sketch.place(block, *within, (x, across, step * pixel), (y, down, step * row))
-        block.vectorize(out.tile(x, y, xo, yo, xi, yi, columns, rows, SHIFT))
-        out.reorder(c, i, j, xi, yi, xo, yo, b).fuse(xo, yo, place)
-        outer = (b, place) if sketch.keeps_weights(self.depth * side**2) else (place, b)
-        out.reorder(*outer).fuse(*outer, task).never_partition_all()
-        sketch.share(task, self.depth)
-        terms.compute_at(out, task).bound_extent(x, columns).bound_extent(y, rows)
-        terms.reorder_storage(c, term, x, y, b).tile(
-            x, y, xo, yo, xi, yi, tile.columns, tile.rows, SHIFT
-        )
-        block.vectorize(terms.store_in(LOCAL))
-        terms.reorder(c, xi, yi, xo, yo, term, b).unroll(xi).unroll(yi).never_partition_all()
+        chunks, blocks = -(-count // size), vector_count(sketch.cpu, channels) // tile.vectors
+        outer = (blocks, chunks) if stays else (chunks, blocks)
+        r = hl.RDom([(0, n) for n in (block.size, step, step, tile.columns, turns, *outer)])
+        at = [*(r[n] for n in range(5)), 0, *((r[5], r[6]) if stays else (r[6], r[5]))]
+        chunk = hl.RVar("chunk")
+        sketch.share(sketch.scatter(place, result, at).fuse(r[5], r[6], chunk), chunk, self.depth)
+        block.vectorize(terms.compute_at(out, chunk).store_in(LOCAL))
+        terms.reorder(c, xi, yi, xo, term).unroll(xi)
         in_registers(summed, block, tile, terms, xo)
-        tiles.compute_at(out, xi).store_in(LOCAL).split(c, vector, lane, block.cpu.lanes)
-        sketch.pause(xi, block)
+        tiles.compute_at(out, r[3]).store_in(LOCAL).split(c, vector, lane, block.cpu.lanes)
+        sketch.pause(r[3], block)
         tiles.reorder(lane, i, j, vector).vectorize(lane).unroll(i)
         half.compute_at(tiles, vector).store_in(LOCAL).reorder(c, j, i).vectorize(c).unroll(j)
-
-    def _chunk(self, tile: Tile) -> list[int]:
-        """As many whole register tiles as fit, so that each weight is loaded less often."""
-        sizes = [tile.rows, tile.columns]
-        for axis in (1, 0):
-            repeats, room = (
-                -(-self.tiling.tiles[axis] // sizes[axis]),
-                _CHUNK // sizes[0] // sizes[1],
-            )
-            most = max(n for n in range(1, room + 1) if repeats % n == 0)
-            sizes[axis] = min(self.tiling.tiles[axis], sizes[axis] * most)
-        return sizes
 
 
 def _mix(matrix: Array, index: Expr, value: Callable[[int], Expr]) -> Expr:

@@ -22,6 +22,8 @@ def compile_kernel(
         sketch.compile(assembly, name, form.features)
         if not (form.forbids and re.search(rf"\n\s+({form.forbids})", assembly.read_text())):
             break
+    # Halide asks for data that is read only once, and ours is to stay in cache.
+    assembly.write_text(assembly.read_text().replace("prefetchnta", "prefetcht0"))
     if subprocess.run([*cc, "-c", assembly.name], cwd=folder).returncode:
         sys.exit(1)  # The compiler has said why.
 

@@ -16,6 +16,20 @@ class Buffer:
     def __init__(self, layout: Layout, index: int) -> None:
         self.layout, self.flat = layout, hl.ImageParam(TYPES[layout.dtype], 1, f"buffer{index}")
         self.flat.dim(0).set_min(0)
+        # The same memory once more. Halide prefetches only what it sees being read.
+        self.ahead, self.is_asked = hl.ImageParam(hl.UInt(8), 3, f"ahead{index}"), False
+        self.item = TYPES[layout.dtype].bytes()
+        for axis, stride in enumerate((1, *(self.item * s for s in layout.strides[:0:-1]))):
+            self.ahead.dim(axis).set_min(0).set_stride(stride)
+
+    def ask(self, place: Expr, run: int, columns: int = 1, rows: int = 1) -> Expr:
+        """A zero that seems to read a run of elements in so many pixels. See `Sketch.fetch`."""
+        first, self.is_asked = place * self.item, True
+        ends = (
+            self.ahead[first, 0, 0],
+            self.ahead[first + run * self.item - 1, columns - 1, rows - 1],
+        )
+        return sum(hl.i32(hl.absd(end, end)) for end in ends)
 
     def place(self, y: Expr, x: Expr) -> Expr:
         return y * self.layout.strides[1] + x * self.layout.strides[2]

@@ -18,6 +18,7 @@ _SMALLEST_NORMAL = 2**23
 _CURVES: dict[str, tuple[Any, float, float, int]] = {
     "log": (lambda u: np.log2(1 + u) / u, 0.5**0.5 - 1, 2**0.5 - 1, 6),
     "exp": (np.exp2, -0.5, 0.5, 5),
+    "short exp": (np.exp2, -0.5, 0.5, 3),
     # A negative float's bits, over 2^23, are its logarithm but for this function of its mantissa.
     "rough log": (lambda m: np.log2(m) - m + 130, 1, 2, 3),
     "rough exp": (lambda m: np.exp2(m - 1), 1, 2, 3),
@@ -25,7 +26,7 @@ _CURVES: dict[str, tuple[Any, float, float, int]] = {
 
 
 @cache
-def _fit(name: str) -> list[float]:
+def fit(name: str) -> list[float]:
     function, low, high, degree = _CURVES[name]
     series = np.polynomial.Chebyshev.interpolate(function, degree, [low, high])
     return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef))
@@ -50,7 +51,7 @@ def logarithm(x: Expr, exponent: Expr, how: Power, probe: Probe) -> Expr:
     """The first half: a log2 |x| for x below zero. If rough, it is scaled as a float's bits are."""
     if how.rough:
         bits = hl.reinterpret(_INT, x)
-        t = (hl.f32(bits) + polynomial(_fit("rough log"), _mantissa(bits), 2**23)) * exponent
+        t = (hl.f32(bits) + polynomial(fit("rough log"), _mantissa(bits), 2**23)) * exponent
         t = t + hl.f32(_ONE)
         return hl.clamp(t, hl.f32(0), hl.f32(_EXPONENT)) if how.steep else t
     magnitude = hl.i32(_probed(x, probe) & _MAGNITUDE)
@@ -58,7 +59,7 @@ def logarithm(x: Expr, exponent: Expr, how: Power, probe: Probe) -> Expr:
     lifted = hl.reinterpret(_INT, hl.f32(magnitude)) - (_ROOT_HALF + (149 << 23) - 2**32)
     centred = hl.select(magnitude < _SMALLEST_NORMAL, lifted, magnitude - _ROOT_HALF)
     m = hl.reinterpret(_FLOAT, (centred & _MANTISSA) + _ROOT_HALF) - hl.f32(1)
-    t = exponent * (hl.f32(centred >> 23) + m * polynomial(_fit("log"), m))
+    t = exponent * (hl.f32(centred >> 23) + m * polynomial(fit("log"), m))
     return hl.clamp(t, hl.f32(-160), hl.f32(130)) if how.steep else t
 
 
@@ -66,10 +67,10 @@ def polu(x: Expr, t: Expr, how: Power, probe: Probe) -> Expr:
     """The second half, where `t` is the first."""
     sign = 1 if how.mirrored else -1
     if how.rough:
-        part = polynomial(_fit("rough exp"), _mantissa(hl.i32(t)), sign)
+        part = polynomial(fit("rough exp"), _mantissa(hl.i32(t)), sign)
         return hl.select(x < 0, part * hl.reinterpret(_FLOAT, hl.i32(t) & _EXPONENT), x)
     whole = hl.round(t)
-    part = hl.reinterpret(_INT, polynomial(_fit("exp"), t - whole, sign))
+    part = hl.reinterpret(_INT, polynomial(fit("exp"), t - whole, sign))
     first = hl.i32(whole) >> 1 if how.steep else hl.i32(whole)
     power = hl.reinterpret(_FLOAT, part + (first << 23))
     if how.steep:  # In two steps, so that it overflows and underflows as floats do.

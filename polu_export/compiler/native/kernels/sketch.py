@@ -11,13 +11,13 @@ from typing import Any
 
 import halide as hl
 
-from polu_export.compiler.native.kernels.buffers import Buffer, Expr
+from polu_export.compiler.native.kernels.buffers import TYPES, Buffer, Expr
 from polu_export.compiler.native.kernels.elementwise import apply_tail
 from polu_export.compiler.native.kernels.tiles import Cpu, vector_count
 from polu_export.compiler.native.specs import Kernel
 from polu_export.runtime.tracing import Probe
 
-c, b, x, y, lane, vector, xo, yo, xi, yi, task = hl.vars("c b x y lane vector xo yo xi yi task")
+c, b, x, y, lane, vector, task = hl.vars("c b x y lane vector task")
 SHIFT = hl.TailStrategy.ShiftInwards
 # On a CPU this means the stack at worst. `Stack` itself turns to the heap above 16 KB.
 LOCAL = hl.MemoryType.Register
@@ -50,33 +50,47 @@ class Sketch:
         self.buffers = [Buffer(layout, index) for index, layout in enumerate(kernel.inputs)]
         self.probe = Probe(*(hl.Param(hl.UInt(32), name) for name in Probe._fields))
         self.out, self._halfway = hl.Func("out"), None
+        self.loaded = [self.buffers[op.operands[0]] for op in kernel.tail if op.kind == "load"]
+        self.result = Buffer(kernel.output, len(self.buffers))
 
-    def finish(
+    def tail(
         self, core: Expr, variables: Sequence[Any], at: Sequence[Expr], inside: Expr = None
-    ) -> None:
-        """The output is the tail of `core`, whose other operands are read `at` that place."""
-        self.out[variables], self._halfway = apply_tail(
-            self.kernel,
-            core,
-            [t.broadcast(*at) for t in self.buffers],
-            self.probe,
-            variables,
-            inside,
+    ) -> Any:
+        """A function for the tail of `core`, whose other operands are read `at` that place."""
+        loads, value = [buffer.broadcast(*at) for buffer in self.buffers], hl.Func("value")
+        value[variables], self._halfway = apply_tail(
+            self.kernel, core, loads, self.probe, variables, inside
         )
+        return value
+
+    def scatter(self, place: Any, value: Any, at: Sequence[Any]) -> Any:
+        """Store each value in its place. `at` is in terms of an `RDom`, and starts with channels."""
+        self.out[c] = hl.undef(TYPES[self.kernel.output.dtype])
+        self.out[place[at]] = value[at]
+        self.out.output_buffer().dim(0).set_min(0)
+        stage = self.out.update().allow_race_conditions().never_partition_all()
+        return stage.vectorize(at[0], self.cpu.lanes).unroll(at[0])
+
+    def fetch(self, stage: Any, loop: Any, buffers: Sequence[Buffer]) -> None:
+        """At each turn of the loop, prefetch what has been asked of these buffers."""
+        at, safely = hl.VarOrRVar(loop), hl.PrefetchBoundStrategy.NonFaulting
+        for buffer in (buffer for buffer in buffers if buffer.is_asked):
+            stage.prefetch(buffer.ahead, at, at, hl.Expr(0), safely)
 
     def pause(self, level: Any, block: Block) -> None:
         """PoLU's chain of operations is too long for a CPU to overlap many. Two loops halve it."""
         if self._halfway is not None:
             block.vectorize(self._halfway.compute_at(self.out, level).store_in(LOCAL))
 
-    def share(self, outer: Any, work: float) -> None:
+    def share(self, stage: Any, outer: Any, work: float) -> None:
         """Among threads, if each output takes enough `work`."""
         if math.prod(self.shape) / 16 * (work + 4 * len(self.kernel.tail)) >= _SHARED_FROM:
-            self.out.parallel(outer)
+            stage.parallel(outer)
 
-    def keeps_weights(self, terms: int) -> bool:
-        """Whether the weights stay in cache, if each channel has so many."""
-        return self.shape[0] * terms * 4 // self.kernel.core.precision.pack <= _CACHED_WEIGHTS
+    def keeps_weights(self, terms: int, share: float = 1) -> bool:
+        """Whether the weights stay in this share of the cache, if each channel has so many."""
+        size = self.shape[0] * terms * 4 // self.kernel.core.precision.pack
+        return size <= share * _CACHED_WEIGHTS
 
     def place(self, block: Block | None, *axes: tuple[Any, int, int]) -> None:
         """The output's axes after its channels, with sizes and strides: by default, its pixels."""
@@ -93,7 +107,8 @@ class Sketch:
             )
 
     def compile(self, path: Path, name: str, features: str) -> None:
-        arguments = [*self.probe, *(buffer.flat for buffer in self.buffers)]
+        ahead = (buffer.ahead for buffer in (*self.buffers, self.result))
+        arguments = [*self.probe, *ahead, *(buffer.flat for buffer in self.buffers)]
         self.out.compile_to_assembly(
             str(path), arguments, name, hl.Target(f"{features}-{_FEATURES}")
         )

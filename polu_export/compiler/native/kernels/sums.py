@@ -2,34 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import halide as hl
 
 from polu_export.compiler.native.kernels.buffers import TYPES, Expr
-from polu_export.compiler.native.kernels.sketch import (
-    LOCAL,
-    SHIFT,
-    Block,
-    Sketch,
-    b,
-    c,
-    lane,
-    task,
-    vector,
-    x,
-    xi,
-    xo,
-    y,
-    yi,
-    yo,
-)
+from polu_export.compiler.native.kernels.sketch import LOCAL, Block, Sketch, b, c, lane, vector
 from polu_export.compiler.native.kernels.tiles import Tile
-from polu_export.compiler.native.specs import LANES, Sliding
+from polu_export.compiler.native.kernels.walks import TILED, Walk, xi, yi
+from polu_export.compiler.native.specs import LANES, LINE
 
 term, half = hl.vars("term half")
 _UNROLLED = 96  # multiplications in one pass of a loop
+_SHORT_TAIL = int(__import__("os").environ.get("ST", 9))
 
 
 @dataclass(frozen=True)
@@ -41,13 +28,15 @@ class Sum:
     lengths: list[int]
     pack: int = 1  # If above 1, the first loop is summed within a lane.
     pairs: Any = None  # the function that adds two byte products, where a CPU needs that step
+    fetch: Callable[[Any, Any], None] | None = None  # for a stage and its loop over the depth
+    slides: bool = False  # whether neighbouring pixels read the same values in its first loop
 
 
-def slide(window: Sliding, dy: Expr, dx: Expr) -> list[Expr]:
-    return [
-        at * window.strides[axis] + tap * window.dilations[axis] - window.before[axis]
-        for axis, (at, tap) in enumerate([(y, dy), (x, dx)])
-    ]
+def fold(value: Expr, loops: Sequence[Any], lengths: Sequence[int], variables: Any = TILED) -> Sum:
+    total = hl.Func("total")
+    total[variables] = hl.cast(value.type(), 0)
+    total[variables] += value
+    return Sum(total, list(loops), list(lengths))
 
 
 def spare_registers(sketch: Sketch) -> int:
@@ -61,53 +50,83 @@ def multiply(
     start: Callable[[Expr, Expr], Expr],
     sizes: tuple[int, int, int],
     terms: int = 0,
+    turn: tuple[Expr, int] | None = None,
 ) -> Sum:
-    """The sum over a depth and two axes of taps. `start` gives a tap's place in the input."""
+    """The sum over a depth and two axes of taps. `start` gives a tap's place in the input.
+
+    `turn` says which of how many tiles in a row this is that use the same weights. Each then asks
+    memory for its share of the next weights, which arrive while it multiplies.
+    """
     (source, weights, *_), (depth, down, across), lanes = sketch.buffers, sizes, block.cpu.lanes
-    precision, variables = sketch.kernel.core.precision, [c, b, x, y, *[term] * bool(terms)]
+    precision, variables = sketch.kernel.core.precision, [*TILED, *[term] * bool(terms)]
     pack, kind = precision.pack, TYPES[precision.total]
     rows, first = depth // pack * down * across, (b * block.vectors + c // lanes) * lanes
+    spacing = weights.layout.strides[1] // LANES or rows  # Computed weights have their own.
+
+    def soon(row: Expr) -> Expr:
+        """A row of weights for 16 outputs is one cache line."""
+        if turn is None:
+            return 0
+        (index, count), runs = turn, -(-block.size // LANES)
+        own, line = b * block.size // LANES, LINE // weights.item
+        if terms:  # The next term's are a run for each 16 outputs.
+            each = -(-runs // count)
+            run = own + index * runs // count + row * each // rows
+            return weights.ask(
+                ((run * terms + term + 1) * rows + row * each % rows) * line, each * line
+            )
+        share = -(-runs * line // count)
+        return weights.ask((own + runs) * rows * line + (index * rows + row) * share, share)
 
     def factors(part: Expr, k: Expr, dx: Expr, dy: Expr) -> tuple[Expr, Expr]:
         matrix = first // LANES * max(1, terms) + (term if terms else 0)
-        row = matrix * rows + (dy * across + dx) * (depth // pack) + k
-        weight = weights.flat[(row * LANES + first % LANES + c % lanes) * pack + part]
-        return source.flat[start(dy, dx) + k * pack + part], weight
+        row = (dy * across + dx) * (depth // pack) + k
+        place = ((matrix * spacing + row) * LANES + first % LANES + c % lanes) * pack + part
+        return source.flat[start(dy, dx) + k * pack + part + soon(row)], weights.flat[place]
 
     in_pairs = pack == 4 and not block.cpu.sums_four_bytes
     lengths = [2 if in_pairs else pack, depth // pack, across, down]
-    r, total, pairs = hl.RDom([(0, n) for n in lengths]), hl.Func("total"), None
-    loops = [r.x, r.y, r.z, r.w]
-    total[variables] = hl.cast(kind, 0)
+    r = hl.RDom([(0, n) for n in lengths])
+    loops, pairs = [r.x, r.y, r.z, r.w], None
     if in_pairs:  # Weights within +-64 never saturate here.
-        pairs, two, (k, dx, dy) = hl.Func("pairs"), hl.RDom([(0, 2)]), (hl.Var() for _ in range(3))
+        inner, two, (k, dx, dy) = hl.Func("pairs"), hl.RDom([(0, 2)]), (hl.Var() for _ in range(3))
         at = [half, k, dx, dy, *variables]
-        pairs[at] = hl.i16(0)
+        inner[at] = hl.i16(0)
         value, weight = factors(2 * half + two.x, k, dx, dy)
-        pairs[at] = hl.saturating_add(hl.Expr(pairs[at]), hl.i16(value) * hl.i16(weight))
-        total[variables] += hl.i32(pairs[[*loops, *variables]])
-        pairs = (pairs, two.x)
+        inner[at] = hl.saturating_add(hl.Expr(inner[at]), hl.i16(value) * hl.i16(weight))
+        product, pairs = hl.i32(inner[[*loops, *variables]]), (inner, two.x)
     else:
         value, weight = factors(*loops)
-        total[variables] += hl.cast(kind, value) * hl.cast(kind, weight)
-    return Sum(total, loops, lengths, lengths[0], pairs)
+        product = hl.cast(kind, value) * hl.cast(kind, weight)
+    summed = fold(product, loops, lengths, variables)
+    return replace(
+        summed,
+        pack=lengths[0],
+        pairs=pairs,
+        fetch=partial(sketch.fetch, buffers=[weights]) if turn else None,
+    )
 
 
 def in_registers(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) -> None:
     total, loops, lanes = summed.total, summed.loops, block.cpu.lanes
     total.compute_at(stage, level).store_in(LOCAL)
-    total.bound_extent(x, tile.columns).bound_extent(y, tile.rows)
-    total.vectorize(c, lanes).unroll(c).unroll(x).unroll(y)
+    total.bound_extent(xi, tile.columns).bound_extent(yi, tile.rows)
+    total.vectorize(c, lanes).unroll(c).unroll(xi).unroll(yi)
     update = total.update().split(c, vector, lane, lanes).never_partition_all()
-    within = loops[:1] if summed.pack > 1 else []
-    update.reorder(*within, lane, vector, x, y, *loops[len(within) :])
-    if within:
+    size, outer = tile.vectors * tile.rows * tile.columns, int(summed.pack > 1 or summed.slides)
+    if summed.slides:
+        update.reorder(lane, loops[0], xi, yi, vector, *loops[1:]).unroll(loops[0])
+        size = size * summed.lengths[0] // 2
+    else:
+        update.reorder(*loops[:outer], lane, vector, xi, yi, *loops[outer:])
+    if summed.pack > 1:
         update.atomic().vectorize(loops[0])
-    update.vectorize(lane).unroll(vector).unroll(x).unroll(y)
-    size = tile.vectors * tile.rows * tile.columns
-    for loop, length in list(zip(loops, summed.lengths, strict=True))[len(within) :]:
+    update.vectorize(lane).unroll(vector).unroll(xi).unroll(yi)
+    if summed.fetch:
+        summed.fetch(update, loops[1])
+    for loop, length in list(zip(loops, summed.lengths, strict=True))[outer:]:
         if size * length > _UNROLLED:
-            if size * 2 <= _UNROLLED // 2 and length % 2 == 0:
+            if size * 2 <= _UNROLLED // 2 and length % 2 == 0 and not summed.fetch:
                 update.unroll(loop, 2)
             break
         update.unroll(loop)
@@ -122,19 +141,27 @@ def in_registers(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) 
         )
 
 
-def by_tiles(sketch: Sketch, summed: Sum, tile: Tile, order: Sequence[Any]) -> None:
+def held(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) -> Any:
+    """A function with the finished sums of a tile, which may be read in a loop."""
+    raw = summed.total.in_()
+    block.vectorize(raw.compute_at(stage, level).store_in(LOCAL)).unroll(xi).unroll(yi)
+    in_registers(summed, block, tile, raw, hl.Var.outermost())
+    return raw
+
+
+def by_tiles(
+    sketch: Sketch, summed: Sum, walk: Walk, order: Sequence[Any], ask: Any = None
+) -> None:
     """A tile is summed, and then goes through the tail a pixel at a time.
 
     `order` holds `xo`, `yo` and `b`, from the innermost out.
     """
-    out, raw, block, at = sketch.out, hl.Func("raw"), Block(sketch.cpu, tile.vectors), [c, b, x, y]
-    raw[at] = summed.total[at]
-    sketch.finish(raw[at], at, (block.channel, y, x))
-    sketch.place(block)
-    block.vectorize(out.tile(x, y, xo, yo, xi, yi, tile.columns, tile.rows, SHIFT))
-    out.reorder(c, xi, yi, *order).fuse(*order[1:], task).never_partition_all()
-    sketch.share(task, math.prod(summed.lengths) / summed.pack)
-    raw.compute_at(out, order[0]).bound_extent(x, tile.columns).bound_extent(y, tile.rows)
-    block.vectorize(raw.store_in(LOCAL)).unroll(x).unroll(y)
-    sketch.pause(order[0], block)
-    in_registers(summed, block, tile, raw, hl.Var.outermost())
+    work = math.prod(summed.lengths) / summed.pack
+    direct = len(sketch.kernel.tail) <= _SHORT_TAIL and not any(
+        op.power for op in sketch.kernel.tail
+    )
+    level = walk.store(sketch, summed.total[TILED], order, work, direct, ask)
+    if direct:
+        in_registers(summed, walk.block, walk.tile, sketch.out, level)
+    else:
+        held(summed, walk.block, walk.tile, sketch.out, level)

@@ -24,8 +24,13 @@ def vector_count(cpu: Cpu, channels: int) -> int:
     return round_up(channels, LANES) // cpu.lanes
 
 
-def choose_tile(cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1) -> Tile:
-    """The one that wastes least on edges and on loads. `spare` registers are left free."""
+def choose_tile(
+    cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1, whole: bool = False
+) -> Tile:
+    """The one that wastes least on edges and on loads. `spare` registers are left free.
+
+    A `whole` tile has all the channels.
+    """
     (_, height, width), count = shape, vector_count(cpu, shape[0])
 
     def cost(tile: Tile) -> float:
@@ -37,14 +42,25 @@ def choose_tile(cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1) -> Tile
 
     tiles = (
         Tile(vectors, rows, columns)
-        for vectors, rows, columns in product(range(1, 9), range(1, 5), range(1, 15))
+        for vectors, rows, columns in product(range(1, 9), range(1, 5), range(1, 17))
         if count // groups % vectors == 0 and rows <= height and columns <= width
         if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare
         <= cpu.registers
+        if vectors == count or not whole
         # With more, LLVM keeps some sums in memory, at half the speed.
         if rows * columns <= 16 and vectors * rows * columns <= cpu.registers * 3 // 4
     )
     return min(tiles, key=cost)
+
+
+def window_tile(cpu: Cpu, shape: Shape) -> Tile:
+    """For a window that slides over each channel: a long row, whose pixels share their loads."""
+    import os
+
+    V, R, C = map(int, os.environ.get("DW", "1,2,8").split(","))
+    columns = map_tile(cpu, (1, 1, shape[2]), C).columns
+    vectors = max(n for n in range(1, V + 1) if vector_count(cpu, shape[0]) % n == 0)
+    return Tile(vectors, min(shape[1], V * R // vectors), columns)
 
 
 def map_tile(cpu: Cpu, shape: Shape, columns: int = 1) -> Tile:

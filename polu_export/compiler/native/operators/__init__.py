@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from polu_export.compiler.native.operators import activations, movement, pools, products
+from polu_export.compiler.native.operators import activations, movement, pools, products, reductions
 from polu_export.compiler.native.operators.site import Site
 from polu_export.compiler.native.views import View
 
@@ -14,10 +14,12 @@ OPERATORS: dict[str, Callable[[Site], View | list[View]]] = {
     **dict.fromkeys(("Conv", "Gemm", "MatMul"), products.weighted),
     "MaxPool": pools.max_pool,
     "AveragePool": pools.average_pool,
-    **dict.fromkeys(("ReduceMean", "GlobalAveragePool"), partial(pools.reduction, "mean")),
-    **dict.fromkeys(("ReduceMax", "GlobalMaxPool"), partial(pools.reduction, "max")),
-    "ReduceSum": partial(pools.reduction, "add"),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), pools.softmax),
+    **dict.fromkeys(("ReduceMean", "GlobalAveragePool"), partial(reductions.reduction, "mean")),
+    **dict.fromkeys(("ReduceMax", "GlobalMaxPool"), partial(reductions.reduction, "max")),
+    "ReduceSum": partial(reductions.reduction, "add"),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), reductions.softmax),
+    "ReduceL2": reductions.length,
+    **dict.fromkeys(("LayerNormalization", "InstanceNormalization"), reductions.norm),
     **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
     "Transpose": movement.transpose,
     "Expand": movement.expand,
@@ -26,4 +28,5 @@ OPERATORS: dict[str, Callable[[Site], View | list[View]]] = {
     "Split": movement.split,
     "Concat": movement.concat,
     "Pad": movement.pad,
+    "Resize": movement.resize,
 }

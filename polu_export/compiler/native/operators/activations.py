@@ -19,6 +19,26 @@ def _fold(kind: str, *operands: Node) -> Node:
     return reduce(partial(apply, kind), operands)
 
 
+def _number(node: Node) -> float | None:
+    return node.array.item() if node.array is not None and node.array.size == 1 else None
+
+
+def _add(*operands: Node) -> Node:
+    """GELU's erf(x) + 1 needs no digits of a small erf, and so costs less."""
+    if len(operands) == 2 and operands[0].kind == "Erf" and _number(operands[1]) == 1:
+        return apply("ErfPlusOne", *operands[0].inputs)
+    return _fold("Add", *operands)
+
+
+def _divide(x: Node, by: Node) -> Node:
+    number = _number(by)
+    return x * (1 / number) if number and 1e-30 < abs(number) < 1e30 else x / by
+
+
+def _power(x: Node, exponent: Node) -> Node:
+    return {2.0: x * x, 3.0: x * x * x}.get(_number(exponent) or 0) or apply("Pow", x, exponent)
+
+
 def _clip(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
     x = x if min is None else apply("Max", x, min)
     return x if max is None else apply("Min", x, max)
@@ -35,18 +55,18 @@ def _softplus(x: Node) -> Node:
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * apply("Sigmoid", x * (x * x * 0.044715 + 1) * (8 / np.pi) ** 0.5)
-    return x * 0.5 * (apply("Erf", x * 0.5**0.5) + 1)
+    return x * 0.5 * apply("ErfPlusOne", x * 0.5**0.5)
 
 
-_DIRECT = (
-    """Abs Div Erf Exp GreaterOrEqual Less Log Mul Neg Pow PRelu Sigmoid Sqrt Sub Tanh Where"""
-)
+_DIRECT = "Abs Erf Exp GreaterOrEqual Less Log Mul Neg PRelu Sigmoid Sqrt Sub Tanh Where"
 # Each takes the operator's inputs, and then its attributes by name.
 FORMULAS: dict[str, Callable[..., Node]] = {
     **{kind: partial(apply, kind) for kind in _DIRECT.split()},
-    **{kind: partial(_fold, kind) for kind in ("Add", "Max", "Min")},
+    **{kind: partial(_fold, kind) for kind in ("Max", "Min")},
+    "Add": _add,
     "Celu": lambda x, alpha=1.0: _elu(x, x / alpha, alpha),
     "Clip": _clip,
+    "Div": _divide,
     "Elu": lambda x, alpha=1.0: _elu(x, x, alpha),
     "Gelu": _gelu,
     "Greater": lambda a, b: apply("Less", b, a),
@@ -55,6 +75,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "LeakyRelu": lambda x, alpha=0.01: apply("PRelu", x, alpha),
     "LessOrEqual": lambda a, b: apply("GreaterOrEqual", b, a),
     "Mish": lambda x: x * apply("Tanh", _softplus(x)),
+    "Pow": _power,
     "Reciprocal": partial(apply, "Div", 1),
     "Relu": lambda x: _clip(x, 0),
     "Selu": lambda x, alpha=1.6732632, gamma=1.050701: _elu(x, x, alpha) * gamma,

@@ -9,6 +9,7 @@ from polu_export.compiler.native.specs import LANES, Shape, Sliding, round_up
 
 _PRODUCTS_PER_CYCLE = 16  # in float32
 _WEIGHT_BYTES_PER_CYCLE = 16  # from beyond the core's own caches
+_MEASURING = int(__import__("os").environ.get("ME", 12))  # operations for each input
 _FEWEST_TILES = 6  # With fewer, the products wait for their weights.
 
 
@@ -18,9 +19,17 @@ class Method(NamedTuple):
 
 
 def fastest(
-    choices: Sequence[Precision], window: Sliding, depth: int, shape: Shape, may_transform: bool
+    choices: Sequence[Precision],
+    window: Sliding,
+    depth: int,
+    shape: Shape,
+    may_transform: bool,
+    measured: int = 0,
 ) -> Method:
-    """`depth` is how many input channels each output sees."""
+    """`depth` is how many input channels each output sees.
+
+    For integers, so many inputs must first be `measured`.
+    """
     outputs, height, width = round_up(shape[0], LANES), *shape[1:]
 
     def cycles(method: Method) -> float:
@@ -31,6 +40,7 @@ def fastest(
             back = outputs * side * (step * (side + step) + 2 * side)
             transforms = tiles * (round_up(depth, LANES) * side**2 * (side + 6) + back)
         per_weight = places / _PRODUCTS_PER_CYCLE + 4 / _WEIGHT_BYTES_PER_CYCLE
+        transforms += _MEASURING * measured * (method.precision.pack > 1)
         return terms * depth * outputs * per_weight / method.precision.pack + transforms / 16
 
     plain = window.strides == window.dilations == (1, 1) and window.taps in ((3, 3), (5, 5))

@@ -1,13 +1,18 @@
 """Operators that only move values."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
+import onnx_ir as ir
 
 from polu_export.compiler.native.cores.copies import Concat
-from polu_export.compiler.native.nodes import CONSTANT, compute
+from polu_export.compiler.native.nodes import CONSTANT, Node, compute
 from polu_export.compiler.native.operators.site import Site, dims_of
-from polu_export.compiler.native.views import View, gathered, grid
+from polu_export.compiler.native.views import View, combined, gathered, grid
+from polu_export.graph.tools import serialize
+from polu_export.runtime.backends.onnx import Session
+from polu_export.util.arrays import Array
 
 
 def reshape(site: Site) -> View:
@@ -59,6 +64,53 @@ def pad(site: Site) -> View:
         before, after = (View(fill, 0 * x.places.take([0] * end, axis)) for end in ends)
         x = _join([before, x, after], int(axis))
     return x
+
+
+def resize(site: Site) -> View:
+    """Along each axis, a weighted sum of a few shifted views."""
+    x, (_, scales, _), given = site.x, site.settings(3), site.node.attributes
+    if (
+        given.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
+        or "axes" in given
+        or given.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
+        raise NotImplementedError("with a region, axes or a kept aspect ratio")
+    for axis, (size, wanted) in enumerate(zip(x.places.shape, site.dims, strict=True)):
+        scale = scales[axis] if scales is not None and scales.size else None
+        if size == wanted and scale in (None, 1):
+            continue
+        matrix, after = _resized_identity(site.node, size, wanted, scale), len(site.dims) - axis - 1
+        taps = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix != 0).sum(1).max()]
+        parts = [View(x.node, x.places.take(tap, axis)) for tap in taps.T]
+        if len(parts) > 1:
+            weights = np.take_along_axis(matrix, taps, 1).T.reshape(len(parts), -1, *[1] * after)
+            parts = [
+                combined(Node.__mul__, p, View.constant(w))
+                for p, w in zip(parts, weights, strict=True)
+            ]
+        x = reduce(partial(combined, Node.__add__), parts)
+    return x
+
+
+def _resized_identity(node: ir.Node, size: int, wanted: int, scale: float | None) -> Array:
+    """Each output's weights, by onnxruntime itself, which settles how every mode rounds."""
+    fed: dict[str, Array] = {"x": np.eye(size, dtype=np.float32).reshape(1, size, size, 1)}
+    fed["to"] = np.array([1, size, wanted, 1]) if scale is None else np.array([1, 1, scale, 1], "f")
+    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype)) for name, array in fed.items()]
+    own = ir.node(
+        "Resize", [inputs[0], *[None] * (1 + (scale is None)), inputs[1]], node.attributes
+    )
+    own.outputs[0].name, own.outputs[0].dtype = "y", ir.DataType.FLOAT
+    assert node.graph
+    graph = ir.Graph(
+        inputs,
+        own.outputs,
+        nodes=[own],
+        opset_imports={"": node.graph.opset_imports[""]},
+        name="resize",
+    )
+    session = Session(serialize(ir.Model(graph, ir_version=8)), once=True)
+    return session.run(fed, ["y"])["y"].reshape(size, wanted).T
 
 
 def _join(parts: Sequence[View], axis: int) -> View:

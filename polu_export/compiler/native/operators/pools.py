@@ -1,18 +1,14 @@
-"""Pools, reductions and softmax."""
-
-from collections.abc import Collection, Sequence
+"""Pools."""
 
 import numpy as np
 import onnx_ir as ir
 
-from polu_export.compiler.native.cores.windows import Across, Depthwise
-from polu_export.compiler.native.nodes import Node, apply, compute
+from polu_export.compiler.native.cores.windows import Depthwise
+from polu_export.compiler.native.nodes import compute
 from polu_export.compiler.native.operators.site import Site, dims_of
 from polu_export.compiler.native.specs import Shape, Sliding
-from polu_export.compiler.native.views import View, combined, gathered, grid
+from polu_export.compiler.native.views import View
 from polu_export.graph.windows import window_of
-
-_LONGEST_SUM = 256  # A longer one is taken row by row, which rounds less.
 
 
 def sliding_of(node: ir.Node) -> Sliding:
@@ -51,52 +47,3 @@ def average_pool(site: Site) -> View:
         counts.append(((at >= low) & (at < high)).sum(axis=1))
     total = compute(Depthwise(window, "add"), shape, x)
     return View.of(total * (1 / np.outer(*counts)[None]), site.dims)
-
-
-def reduction(combine: str, site: Site) -> View:
-    (given,), rank = site.settings(1), site.x.places.ndim
-    every = range(2 if site.node.op_type.startswith("Global") else 0, rank)
-    axes = site.node.attributes.get_ints("axes", every) if given is None else given.tolist()
-    result = reduced(site.x, axes, combine)
-    return View(result.node, result.places.reshape(site.dims))
-
-
-def softmax(site: Site) -> View:
-    axes = [site.node.attributes.get_int("axis", -1)]
-    shifted = combined(Node.__sub__, site.x, reduced(site.x, axes, "max"))
-    powers = View(apply("Exp", shifted.node), shifted.places)
-    if site.node.op_type == "Softmax":
-        return combined(Node.__truediv__, powers, reduced(powers, axes, "add"))
-    return combined(lambda x, total: x - apply("Log", total), shifted, reduced(powers, axes, "add"))
-
-
-def reduced(x: View, axes: Sequence[int], combine: str) -> View:
-    """The axes stay, with a size of 1. `combine` is add, max or mean."""
-    node, kept = x.node, x.places.min(tuple(axes), keepdims=True).shape
-    rows = np.moveaxis(x.places, axes, range(-len(axes), 0)).reshape(np.prod(kept), -1)
-    if combine == "mean":
-        total = reduced(x, axes, "add")
-        return View(total.node * (1 / rows.shape[1]), total.places)
-    # Where each row holds whole axes of the node, those are reduced first, and with no copy.
-    sizes = grid(node.shape).shape
-    at = np.unravel_index(rows, sizes)
-    own = [(i + 1) % 3 for i in range(3) if np.ptp(at[i][0]) + 1 == sizes[i]]
-    small, count = _reduce(node, own, combine), int(np.prod([node.shape[i] for i in own]))
-    rest = np.sort(np.ravel_multi_index(at, grid(small.shape).shape, "clip"))
-    if x.is_whole and np.array_equal(rest[:, ::count], rest[:, count - 1 :: count]):
-        node, rows = small, rest[:, ::count]
-    if rows.shape[1] == 1:
-        return View(node, rows.reshape(kept))
-    node = _reduce(gathered(node, rows.T[None]), [2], combine)
-    return View(node, grid(node.shape).reshape(kept))
-
-
-def _reduce(x: Node, axes: Collection[int], combine: str) -> Node:
-    channels, height, width = x.shape
-    down, across = (x.shape[axis] if axis in axes else 1 for axis in (1, 2))
-    if min(down, across) > 1 and down * across > _LONGEST_SUM:
-        return _reduce(_reduce(x, [2], combine), axes, combine)
-    shape = (channels, height // down, width // across)
-    if down * across > 1:
-        x = compute(Depthwise(Sliding((down, across)), combine), shape, x)
-    return compute(Across(combine), (1, *shape[1:]), x) if 0 in axes and channels > 1 else x

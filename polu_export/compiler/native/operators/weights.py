@@ -27,9 +27,16 @@ def merge_groups(kernel: Array, groups: int) -> tuple[Array, int]:
     return merged, groups // joined
 
 
-def round_to_shorts(weights: Array, largest_input: int) -> tuple[Array, Array]:
-    """Integers and their steps, such that no sum along the last axis can overflow 32 bits."""
-    sizes = np.abs(weights)
-    room = SHORTS.largest_sum // largest_input - weights.shape[-1] / 2  # A half each, for rounding.
-    step = np.maximum(sizes.max(axis=-1) / SHORTS.high, sizes.sum(axis=-1) / room).clip(1e-30)
+def round_to_shorts(weights: Array, bound: float, by_length: bool = False) -> tuple[Array, Array]:
+    """Integers and their steps, such that no sum along the last axis can overflow 32 bits.
+
+    `bound` is the largest input or, `by_length`, the length of all of them as a vector.
+    """
+    sizes, order = np.abs(weights).astype(np.float64), 1 + by_length
+    room = (
+        SHORTS.largest_sum // bound - weights.shape[-1] ** (1 / order) / 2
+    )  # A half each, for rounding.
+    step = np.maximum(
+        sizes.max(axis=-1) / SHORTS.high, np.linalg.norm(sizes, order, -1) / room
+    ).clip(1e-30)
     return np.rint(weights / step[..., None]).astype(np.int16), step
