@@ -76,6 +76,8 @@ def export(
         raise PoluError(f"--max-drop must be 0 to 100 points, not {compiling.max_drop}")
     if compiling.target and not any(artifact.format.is_code for artifact in artifacts):
         raise PoluError("--target applies only with --native")
+    if idle := flags.difference(*(artifact.flags for artifact in artifacts)):
+        raise PoluError(f"--{min(idle)} applies only with --{FLAGS[min(idle)].flags[0]}")
     builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
     images = None if in_memory else _open_images(data, artifacts)

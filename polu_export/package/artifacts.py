@@ -122,9 +122,8 @@ ARTIFACTS = (
         chunk=16,
     ),
 )
-# In the order of the table, each with the first row that it alone asks for.
-FLAGS = {a.flags[0]: a for a in reversed(ARTIFACTS) if len(a.flags) == 1}
-FLAGS = dict(reversed(FLAGS.items()))
+# In the order of the table, each with the first row that it completes.
+FLAGS = {a.flags[-1]: next(b for b in ARTIFACTS if b.flags[-1] == a.flags[-1]) for a in ARTIFACTS}
 
 
 def find(choice: str) -> Artifact | None:

@@ -15,6 +15,7 @@ from polu_export.compiler.native.nodes import Node
 from polu_export.compiler.native.specs import CACHE, LANES, round_up
 
 _LEAST_ROWS = 4
+_ROOM = CACHE * 5 // 8  # for a band and its weights
 
 
 @dataclass
@@ -45,10 +46,10 @@ def plan_runs(groups: Sequence[Group]) -> list[Run]:
         near = next(i for i in range(last + 1) if any(group.result in g.reads for g in runs[i]))
         for end in (last, near):
             joined = [each for run in runs[first : end + 1] for each in run]
-            if groups[-1] not in joined and all(map(_has_rows, joined)):
-                if _kept(joined) <= CACHE * 5 // 8:
-                    runs[first : end + 1] = [joined]
-                    break
+            can = groups[-1] not in joined and all(map(_has_rows, joined))
+            if can and _kept(joined) <= _ROOM:
+                runs[first : end + 1] = [joined]
+                break
     return [_divide(run, groups) for run in runs]
 
 
@@ -80,14 +81,10 @@ def _divide(groups: list[Group], every: Sequence[Group]) -> Run:
         return Run(groups, {groups[0]: [range(groups[0].result.shape[1])]})
     tensors = {group.result for group in groups}
     tensors |= {x for group in groups for x, _ in reads(group, range(1))}
-    import os
-
-    room = max(CACHE * int(os.environ.get("RM", 5)) // 8 - _kept(groups), CACHE // 4)
-    height = groups[-1].result.shape[1]
+    height, grain = groups[-1].result.shape[1], _grain(groups[-1])
+    room = max(_ROOM - _kept(groups), CACHE // 4)
     most = max(_LEAST_ROWS, height * room // sum(map(size_of, tensors)))
-    choices = range(
-        round_up(-(-most // 2), _grain(groups[-1])), most + _grain(groups[-1]), _grain(groups[-1])
-    )
+    choices = range(round_up(-(-most // 2), grain), most + grain, grain)
     # Bands of one height share their kernels.
     size = max(choices, key=lambda n: (height % n == 0, n % 2 == 0, n))
     count, run = -(-height // size), Run(groups)

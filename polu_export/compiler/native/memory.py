@@ -93,16 +93,9 @@ def _arrange(node: Node, border: Array, height: int) -> tuple[Layout, int, int]:
     def spread(stride: int, aliasing: int) -> int:
         return stride + LINE // item * (stride * item % aliasing == 0)
 
-    import os
-
     slides = border.any()
-    pixel = (
-        channels
-        if node.narrow
-        else spread(
-            round_up(channels, LANES), int(os.environ.get("AL", 256)) if slides else _ALIASING
-        )
-    )
+    pixel = spread(round_up(channels, LANES), _ALIASING // 4 if slides else _ALIASING)
+    pixel = channels if node.narrow else pixel
     row = spread((left + width + right) * pixel, _ALIASING) if slides else width * pixel
     size = round_up((top + height + bottom) * row * item, LINE)
     return Layout(node.shape, (1, row, pixel), node.dtype), (top * row + left * pixel) * item, size

@@ -76,7 +76,7 @@ class Core(ABC):
 
     takes_tail: ClassVar[bool] = True
     precision: Precision = field(default=FLOATS, kw_only=True)
-    # An operation on each value that it reads, with its second buffer's value at the output's place.
+    # An operation on each value that it reads, with its second buffer at the output's place.
     first: str | None = field(default=None, kw_only=True)
 
     @abstractmethod

@@ -6,7 +6,7 @@
 #include "model.h"
 #include "team.h"
 
-enum { HUGE_PAGE = 2 << 20 };
+enum { HUGE_PAGE = 2 << 20, LARGEST_PAGE = 64 << 10 };
 enum space { WEIGHTS, WORKSPACE, INPUT, OUTPUT };
 struct place { enum space space; size_t offset; };
 /* It sets bytes of the workspace or, if `byte` is negative, moves them. A size of 0 ends a list. */
@@ -35,7 +35,7 @@ struct buffer {
 static const int32_t no_sizes[8][4];
 
 static int variant = -1;
-static const char *own_weights = weights;
+static char *moved_weights;
 static _Atomic(char *) idle_workspaces[2 * MOST_THREADS];
 
 static int choose_variant(void) {
@@ -51,15 +51,31 @@ static int choose_variant(void) {
     return i - 1;
 }
 
+static char *take_pages(size_t needed) {
+    size_t page = needed < HUGE_PAGE / 2 ? 4096 : HUGE_PAGE, size = (needed + page - 1) / page * page;
+    char *found = aligned_alloc(page, size);
+    if (found && page == HUGE_PAGE) madvise(found, size, MADV_HUGEPAGE);
+    return found;
+}
+
+/* A file's small pages would interrupt the stream of weights. Once copied, they are let go. */
+static void move_weights(void) {
+    if (WEIGHTS_SIZE < 2 * HUGE_PAGE || !(moved_weights = take_pages(WEIGHTS_SIZE))) return;
+    memcpy(moved_weights, weights, WEIGHTS_SIZE);
+    size_t edge = -(uintptr_t)weights % LARGEST_PAGE;
+    madvise((char *)weights + edge, (WEIGHTS_SIZE - edge) / LARGEST_PAGE * LARGEST_PAGE, MADV_DONTNEED);
+}
+
 __attribute__((constructor)) static void load(void) {
     variant = choose_variant();
-    if (getenv("THP")) { size_t n = (WEIGHTS_SIZE + HUGE_PAGE) / HUGE_PAGE * HUGE_PAGE; char *p = aligned_alloc(HUGE_PAGE, n); madvise(p, n, MADV_HUGEPAGE); memcpy(p, weights, WEIGHTS_SIZE); own_weights = p; }
+    move_weights();
     reset_team();
     pthread_atfork(NULL, NULL, reset_team);
 }
 
 __attribute__((destructor)) static void unload(void) {
     end_team();
+    free(moved_weights);
     for (size_t i = 0; i < COUNT(idle_workspaces); i++)
         free(atomic_exchange(&idle_workspaces[i], NULL));
 }
@@ -76,7 +92,7 @@ void polu_prepare(char *workspace) { do_chores(fills, workspace); }
 /* With a probe, it can be repeated. */
 static void run_step(const struct step *step, const uint32_t *probe, const void *input,
                      float *output, char *workspace, void *context) {
-    const char *spaces[] = {own_weights, workspace, input, (const char *)output};
+    const char *spaces[] = {moved_weights ? moved_weights : weights, workspace, input, (const char *)output};
     struct buffer buffers[MOST_BUFFERS];
     const void *arguments[5 + 2 * MOST_BUFFERS] = {&context, probe, probe + 1, probe + 2, probe + 3};
     for (int i = 0; i < step->count; i++) {
@@ -96,10 +112,7 @@ static char *take_workspace(void) {
     char *found;
     for (size_t i = 0; i < COUNT(idle_workspaces); i++)
         if (idle_workspaces[i] && (found = atomic_exchange(&idle_workspaces[i], NULL))) return found;
-    size_t page = WORKSPACE_SIZE < HUGE_PAGE / 2 ? 4096 : HUGE_PAGE;
-    size_t size = (WORKSPACE_SIZE + page - 1) / page * page;
-    if ((found = aligned_alloc(page, size))) {
-        if (page == HUGE_PAGE) madvise(found, size, MADV_HUGEPAGE);
+    if ((found = take_pages(WORKSPACE_SIZE))) {
         memset(found, 0, WORKSPACE_SIZE);
         polu_prepare(found);
     }

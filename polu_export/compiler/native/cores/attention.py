@@ -7,7 +7,8 @@ from typing import Any
 import halide as hl
 
 from polu_export.compiler.native.kernels.buffers import Expr
-from polu_export.compiler.native.kernels.elementwise import LOWEST, exp2
+from polu_export.compiler.native.kernels.curves import exp2
+from polu_export.compiler.native.kernels.elementwise import LOWEST
 from polu_export.compiler.native.kernels.sketch import LOCAL, SHIFT, Block, Sketch, b, c
 from polu_export.compiler.native.kernels.sums import by_tiles, fold, held, in_registers
 from polu_export.compiler.native.kernels.tiles import choose_tile

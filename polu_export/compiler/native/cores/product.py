@@ -7,8 +7,10 @@ from polu_export.compiler.native.kernels.buffers import Expr
 from polu_export.compiler.native.kernels.sketch import Sketch, b
 from polu_export.compiler.native.kernels.sums import by_tiles, multiply, spare_registers
 from polu_export.compiler.native.kernels.tiles import choose_tile
-from polu_export.compiler.native.kernels.walks import Walk, xo, yo
+from polu_export.compiler.native.kernels.walks import Input, Walk, xo, yo
 from polu_export.compiler.native.specs import Border, Core, Shape, Sliding
+
+_MANY_PIXELS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,10 @@ class Product(Core):
             first = group * (source.layout.shape[0] // self.groups)
             return source.place(*walk.slide(self.window, dy, dx)) + first
 
-        def ask(row: Expr, column: Expr) -> Expr:
-            share = -(-source.layout.shape[0] // walk.counts["b"])
-            return walk.ask_window(source, self.window, row, column, b * share, share)
-
         # Few weights are read again for each tile of pixels, which then pass through in order.
-        stays = sketch.keeps_weights(terms, min(1, height * width / 1000))
+        # Many are read once, a block at a time.
+        stays = sketch.keeps_weights(terms, min(1, height * width / _MANY_PIXELS))
         turn = None if stays or height * width == 1 else walk.turn
         summed = multiply(sketch, walk.block, start, (self.depth, *self.window.taps), turn=turn)
-        by_tiles(
-            sketch, summed, walk, (b, xo, yo) if stays else (xo, yo, b), ask if stays else None
-        )
+        read = Input(self.window, -(-source.layout.shape[0] // walk.counts["b"]))
+        by_tiles(sketch, summed, walk, *(((b, xo, yo), read) if stays else ((xo, yo, b), None)))

@@ -8,7 +8,7 @@ from polu_export.compiler.native.kernels.elementwise import LOWEST, OPERATIONS
 from polu_export.compiler.native.kernels.sketch import Sketch, b
 from polu_export.compiler.native.kernels.sums import Sum, by_tiles, fold
 from polu_export.compiler.native.kernels.tiles import map_tile, window_tile
-from polu_export.compiler.native.kernels.walks import TILED, Walk, xo, yo
+from polu_export.compiler.native.kernels.walks import TILED, Input, Walk, xo, yo
 from polu_export.compiler.native.specs import NO_BORDER, Border, Core, Shape, Sliding
 
 _WIDEST_SLIDE = 7
@@ -34,10 +34,7 @@ class Depthwise(Core):
         tile = window_tile(cpu, sketch.shape) if slides else map_tile(cpu, sketch.shape, 8)
         walk, r = Walk(cpu, tile, sketch.shape), hl.RDom([(0, across), (0, down)])
         (row, column), channel = walk.slide(self.window, r.y, r.x), walk.block.channel
-        value, (channels, height, width) = (
-            hl.f32(source.at(channel, row, column)),
-            source.layout.shape,
-        )
+        value, (_, height, width) = source.at(channel, row, column), source.layout.shape
         if self.combine == "max":  # The nearest pixel is in the window anyway.
             near = hl.clamp(row, 0, height - 1), hl.clamp(column, 0, width - 1)
             value, total = source.at(channel, *near), hl.Func("total")
@@ -54,15 +51,4 @@ class Depthwise(Core):
                 value *= sketch.buffers[1].at(channel, 0, r.y * across + r.x)
             value = value * value if self.combine == "squares" else value
             summed = replace(fold(value, [r.x, r.y], [across, down]), slides=slides)
-        import os
-
-        small = height * width <= int(os.environ.get("DS", 0))
-        by_tiles(
-            sketch,
-            summed,
-            walk,
-            (xo, yo, b) if small else (b, xo, yo),
-            lambda *at: walk.ask_window(
-                source, self.window, *at, b * walk.block.size, walk.block.size
-            ),
-        )
+        by_tiles(sketch, summed, walk, (b, xo, yo), Input(self.window, walk.block.size))

@@ -140,7 +140,7 @@ class Winograd(Core):
         tile = choose_tile(sketch.cpu, (channels, 1, count), spare_registers(sketch))
         # Chunk `yo` has so many register tiles `xo`, which take turns with each term's weights.
         turns = -(-count // tile.columns)
-        fitting = range(1, min(_CHUNK, count) // tile.columns + 1)
+        fitting = range(1, max(1, min(_CHUNK, count) // tile.columns) + 1)
         turns = max(n for n in fitting if turns % n == 0)
         size, block = turns * tile.columns, Block(sketch.cpu, tile.vectors)
         number = hl.min(yo * size, count - size) + xo * tile.columns + xi
@@ -152,8 +152,15 @@ class Winograd(Core):
         value, matrix = hl.f32(summed.total[[*TILED, term]]), transforms(step, self.tiling.taps)[0]
         if self.precision.pack > 1:
             value *= buffers[2].at(block.channel, 0, term)
+        # While the terms are summed, memory is asked for the outputs, a tile with each.
+        soon = hl.min(yo * size, count - size) + term * size // side**2
+        asked = sketch.distant()
+        zeros = [
+            x.ask(x.numbered(soon, across, step) + b * block.size, block.size, step, step)
+            for x in asked
+        ]
         which, inside = [xi, xo, yi, b, yo], None
-        terms[[c, term, *which]] = value
+        terms[[c, term, *which]] = value + hl.f32(sum(zeros))
         half[[c, i, j, *which]] = _mix(
             matrix, j, lambda n: hl.Expr(terms[[c, n * side + i, *which]])
         )
@@ -173,6 +180,7 @@ class Winograd(Core):
         sketch.share(sketch.scatter(place, result, at).fuse(r[5], r[6], chunk), chunk, self.depth)
         block.vectorize(terms.compute_at(out, chunk).store_in(LOCAL))
         terms.reorder(c, xi, yi, xo, term).unroll(xi)
+        sketch.fetch(terms, term, asked)
         in_registers(summed, block, tile, terms, xo)
         tiles.compute_at(out, r[3]).store_in(LOCAL).split(c, vector, lane, block.cpu.lanes)
         sketch.pause(r[3], block)

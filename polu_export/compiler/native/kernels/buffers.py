@@ -34,6 +34,11 @@ class Buffer:
     def place(self, y: Expr, x: Expr) -> Expr:
         return y * self.layout.strides[1] + x * self.layout.strides[2]
 
+    def numbered(self, index: Expr, width: int, step: int = 1) -> Expr:
+        """The place of a pixel in a grid of every `step`th. Halide bounds a remainder poorly."""
+        _, row, pixel = self.layout.strides
+        return (index * pixel + index // width * (row - width * pixel)) * step
+
     def at(self, c: Expr, y: Expr, x: Expr) -> Expr:
         """`c` may lie among the padding channels, and `y` and `x` in the border."""
         channels = self.layout.shape[0]

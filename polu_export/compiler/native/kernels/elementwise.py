@@ -4,57 +4,21 @@ Halide lets the compiler assume that no float is NaN or infinite, so whatever mu
 is decided on their bits, or strictly.
 """
 
-import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import halide as hl
-import numpy as np
 
-from polu_export.compiler.native.kernels.buffers import TYPES, Expr
-from polu_export.compiler.native.kernels.polu import fit, logarithm, polu, polynomial
+from polu_export.compiler.native.kernels.buffers import Expr
+from polu_export.compiler.native.kernels.curves import gated, sigmoid, tanh
+from polu_export.compiler.native.kernels.polu import logarithm, polu
 from polu_export.compiler.native.specs import Kernel
 from polu_export.runtime.tracing import Probe
 
 LOWEST = -3.4028234e38
-_LOG2_E = math.log2(math.e)
-
-
-def exp2(t: Expr, rough: bool = False) -> Expr:
-    """Of the nearest argument within 100 of zero."""
-    t = hl.clamp(t, hl.f32(-100), hl.f32(100))
-    part = polynomial(fit("short exp" if rough else "exp"), t - hl.round(t))
-    bits = hl.reinterpret(hl.Int(32), part) + (hl.i32(hl.round(t)) << 23)
-    return hl.reinterpret(hl.Float(32), bits)
-
-
-def _sigmoid(x: Expr, rough: bool = False) -> Expr:
-    below = 1 + exp2(x * hl.f32(-_LOG2_E), rough)
-    return hl.fast_inverse(below) if rough else 1 / below
-
-
-def _tanh(x: Expr) -> Expr:
-    square = x * x
-    near_zero = x + x * square * polynomial([-1 / 3, 2 / 15, -17 / 315], square)
-    return hl.select(square < hl.f32(0.04), near_zero, 1 - 2 / (exp2(x * hl.f32(2 * _LOG2_E)) + 1))
-
-
-@cache
-def _erfc_fit(degree: int) -> list[float]:
-    """log2(erfc u) / u, most closely where an error in it matters most."""
-    u = np.linspace(0.01, 4, 400)
-    erfc = np.vectorize(math.erfc)(u)
-    return list(
-        map(float, np.polynomial.polynomial.polyfit(u, np.log2(erfc) / u, degree, w=erfc * u))
-    )
-
-
-def _erf_plus_one(x: Expr, rough: bool = False) -> Expr:
-    """Both fits keep falling beyond their range."""
-    erfc = exp2(hl.abs(x) * polynomial(_erfc_fit(2 if rough else 7), hl.abs(x)), rough)
-    return hl.select(x < 0, erfc, 2 - erfc)
+_ROUNDING = 1.5 * 2**23  # Added to a float, it leaves the nearest integer in the last bits.
 
 
 def _truth(condition: Expr) -> Expr:
@@ -66,8 +30,8 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "Add": operator.add,
     "Div": lambda a, b: hl.strict_float(a / b),
     "Erf": hl.erf,
-    "ErfPlusOne": _erf_plus_one,
     "Exp": hl.exp,
+    "Gelu": partial(gated, "gelu"),
     "GreaterOrEqual": lambda a, b: _truth(a >= b),
     "Identity": lambda a: a,
     "Less": lambda a, b: _truth(a < b),
@@ -79,20 +43,22 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "Over": lambda a, unit: a * (1 / unit),
     "Pow": hl.pow,
     "PRelu": lambda a, slope: hl.select(a < 0, a * slope, a),
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
+    "Silu": lambda a: a * sigmoid(a),
     "Sqrt": hl.sqrt,
     "Sub": lambda a, b: hl.strict_float(a - b),
-    "Tanh": _tanh,
+    "Tanh": tanh,
     "Where": lambda condition, a, b: hl.select(condition != 0, a, b),
 }
-_ROUGH = OPERATIONS | {
-    name: partial(OPERATIONS[name], rough=True) for name in ("ErfPlusOne", "Sigmoid")
-}
+LONG = {"Erf", "Exp", "Gelu", "Log", "PoLU", "Pow", "Sigmoid", "Silu", "Tanh"}
+_ROUGH = OPERATIONS | {"Gelu": partial(gated, "rough gelu"), "Silu": partial(gated, "rough silu")}
 
 
 def to_codes(value: Expr, dtype: str) -> Expr:
     """A byte is cut down to a whole number, so its value must come with a half added."""
-    return hl.cast(TYPES[dtype], hl.i32(value if dtype == "uint8" else hl.round(value)))
+    if dtype == "uint8":
+        return hl.u8(hl.i32(value))
+    return hl.i16(hl.reinterpret(hl.Int(32), value + hl.f32(_ROUNDING)))
 
 
 def apply_tail(

@@ -50,7 +50,6 @@ class Sketch:
         self.buffers = [Buffer(layout, index) for index, layout in enumerate(kernel.inputs)]
         self.probe = Probe(*(hl.Param(hl.UInt(32), name) for name in Probe._fields))
         self.out, self._halfway = hl.Func("out"), None
-        self.loaded = [self.buffers[op.operands[0]] for op in kernel.tail if op.kind == "load"]
         self.result = Buffer(kernel.output, len(self.buffers))
 
     def tail(
@@ -64,12 +63,18 @@ class Sketch:
         return value
 
     def scatter(self, place: Any, value: Any, at: Sequence[Any]) -> Any:
-        """Store each value in its place. `at` is in terms of an `RDom`, and starts with channels."""
+        """Store each value in its place. `at` is made of an `RDom`, and starts with channels."""
         self.out[c] = hl.undef(TYPES[self.kernel.output.dtype])
         self.out[place[at]] = value[at]
         self.out.output_buffer().dim(0).set_min(0)
         stage = self.out.update().allow_race_conditions().never_partition_all()
         return stage.vectorize(at[0], self.cpu.lanes).unroll(at[0])
+
+    def distant(self) -> list[Buffer]:
+        """The output and the tail's operands of its shape, if they are far away in memory."""
+        loaded = (self.buffers[op.operands[0]] for op in self.kernel.tail if op.kind == "load")
+        alike = (x for x in (self.result, *loaded) if x.layout.shape == self.shape)
+        return [x for x in alike if x.layout.distant and x.layout.is_wide]
 
     def fetch(self, stage: Any, loop: Any, buffers: Sequence[Buffer]) -> None:
         """At each turn of the loop, prefetch what has been asked of these buffers."""

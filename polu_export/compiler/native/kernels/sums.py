@@ -9,14 +9,15 @@ from typing import Any
 import halide as hl
 
 from polu_export.compiler.native.kernels.buffers import TYPES, Expr
+from polu_export.compiler.native.kernels.elementwise import LONG
 from polu_export.compiler.native.kernels.sketch import LOCAL, Block, Sketch, b, c, lane, vector
 from polu_export.compiler.native.kernels.tiles import Tile
-from polu_export.compiler.native.kernels.walks import TILED, Walk, xi, yi
+from polu_export.compiler.native.kernels.walks import TILED, Input, Walk, xi, yi
 from polu_export.compiler.native.specs import LANES, LINE
 
 term, half = hl.vars("term half")
 _UNROLLED = 96  # multiplications in one pass of a loop
-_SHORT_TAIL = int(__import__("os").environ.get("ST", 9))
+_SHORT_TAIL = 9  # operations, up to which a tile goes through them straight from its registers
 
 
 @dataclass(frozen=True)
@@ -141,27 +142,18 @@ def in_registers(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) 
         )
 
 
-def held(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) -> Any:
-    """A function with the finished sums of a tile, which may be read in a loop."""
+def held(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) -> None:
+    """Summed in registers, and then stored, so that a loop can read the tile."""
     raw = summed.total.in_()
     block.vectorize(raw.compute_at(stage, level).store_in(LOCAL)).unroll(xi).unroll(yi)
     in_registers(summed, block, tile, raw, hl.Var.outermost())
-    return raw
 
 
 def by_tiles(
-    sketch: Sketch, summed: Sum, walk: Walk, order: Sequence[Any], ask: Any = None
+    sketch: Sketch, summed: Sum, walk: Walk, order: Sequence[Any], read: Input | None = None
 ) -> None:
-    """A tile is summed, and then goes through the tail a pixel at a time.
-
-    `order` holds `xo`, `yo` and `b`, from the innermost out.
-    """
-    work = math.prod(summed.lengths) / summed.pack
-    direct = len(sketch.kernel.tail) <= _SHORT_TAIL and not any(
-        op.power for op in sketch.kernel.tail
-    )
-    level = walk.store(sketch, summed.total[TILED], order, work, direct, ask)
-    if direct:
-        in_registers(summed, walk.block, walk.tile, sketch.out, level)
-    else:
-        held(summed, walk.block, walk.tile, sketch.out, level)
+    """A tile is summed, and then goes through the tail. See `Walk.store`."""
+    work, tail = math.prod(summed.lengths) / summed.pack, sketch.kernel.tail
+    short = len(tail) <= _SHORT_TAIL and not any(op.kind in LONG for op in tail)
+    level = walk.store(sketch, summed.total[TILED], order, work, short, read)
+    (in_registers if short else held)(summed, walk.block, walk.tile, sketch.out, level)

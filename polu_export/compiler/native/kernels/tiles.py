@@ -54,13 +54,16 @@ def choose_tile(
 
 
 def window_tile(cpu: Cpu, shape: Shape) -> Tile:
-    """For a window that slides over each channel: a long row, whose pixels share their loads."""
-    import os
-
-    V, R, C = map(int, os.environ.get("DW", "1,2,8").split(","))
-    columns = map_tile(cpu, (1, 1, shape[2]), C).columns
-    vectors = max(n for n in range(1, V + 1) if vector_count(cpu, shape[0]) % n == 0)
-    return Tile(vectors, min(shape[1], V * R // vectors), columns)
+    """For a window that slides over each channel: pixels that share most of their loads."""
+    rows = 2 if cpu.registers > 16 and shape[1] > 1 else 1
+    return Tile(
+        1,
+        rows,
+        min(
+            range(-(-min(8, shape[2]) // 2), min(8, shape[2]) + 1),
+            key=lambda n: -(-shape[2] // n) * (n + 1),
+        ),
+    )
 
 
 def map_tile(cpu: Cpu, shape: Shape, columns: int = 1) -> Tile:

@@ -6,22 +6,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import halide as hl
 
-from polu_export.compiler.native.kernels.buffers import Buffer, Expr
+from polu_export.compiler.native.kernels.buffers import Expr
 from polu_export.compiler.native.kernels.sketch import Block, Sketch, b, c
 from polu_export.compiler.native.kernels.tiles import Cpu, Tile, vector_count
 from polu_export.compiler.native.specs import Shape, Sliding
 
 xi, yi, xo, yo = hl.vars("xi yi xo yo")
 TILED = [c, xi, yi, b, xo, yo]
-_LEAD = int(
-    __import__("os").environ.get("LD", 2000)
-)  # vector operations, which take as long as memory does to answer
-_MOST_ASKED = int(__import__("os").environ.get("MA", 8192))
-_TASK = 4096  # vector operations, which repay the call that starts them
+# In vector operations: so many repay the call that starts them, and last until memory answers.
+_TASK, _LEAD = 4096, 2000
+_MOST_ASKED = 8192  # bytes at a time. A CPU finds longer runs by itself.
+
+
+class Input(NamedTuple):
+    """How a core reads its first buffer: through a window, so many channels for each block."""
+
+    window: Sliding
+    channels: int
 
 
 @dataclass(frozen=True)
@@ -42,24 +47,20 @@ class Walk:
         blocks = vector_count(self.cpu, channels) // tile.vectors
         return {"b": blocks, "yo": -(-height // tile.rows), "xo": -(-width // tile.columns)}
 
-    def corner(self, lead: int = 0) -> tuple[Expr, Expr]:
-        """The row and column of the tile's first pixel, or of one that is `lead` further on."""
+    @property
+    def corner(self) -> tuple[Expr, Expr]:
+        """The row and column of the tile's first pixel."""
         (_, height, width), tile = self.shape, self.tile
         top = hl.min(yo * tile.rows, height - tile.rows)
-        return top, hl.min(xo * tile.columns, width - tile.columns) + lead
+        return top, hl.min(xo * tile.columns, width - tile.columns)
 
     @property
     def row(self) -> Expr:
-        return self.corner()[0] + yi
+        return self.corner[0] + yi
 
     @property
     def column(self) -> Expr:
-        return self.corner()[1] + xi
-
-    def pixel(self, shape: Shape, lead: int | None = None) -> tuple[Expr, Expr]:
-        """In an output of this shape: the present one or, with a `lead`, the `corner`."""
-        row, column = (self.row, self.column) if lead is None else self.corner(lead)
-        return (row, column) if shape == self.shape else (column // shape[2], column % shape[2])
+        return self.corner[1] + xi
 
     @property
     def turn(self) -> tuple[Expr, int]:
@@ -72,69 +73,57 @@ class Walk:
             for axis, (at, tap) in enumerate([(self.row, dy), (self.column, dx)])
         ]
 
-    def ask_window(
-        self, source: Buffer, window: Sliding, row: Expr, column: Expr, first: Expr, run: int
-    ) -> Expr:
-        """For the rows that the tile at this corner is the first to read."""
-        (down, across), (taps, _) = window.strides, window.taps
-        rows = self.tile.rows * down - max(0, down - taps)
-        last = (
-            (row + self.tile.rows - 1) * down + (taps - 1) * window.dilations[0] - window.before[0]
-        )
-        place = source.place(last - rows + 1, column * across) + first
-        if (
-            run * source.item * self.tile.columns * across * rows > _MOST_ASKED
-            or not source.layout.is_wide
-        ):
-            return 0
-        return source.ask(place, run, self.tile.columns * across, rows)
-
     def store(
         self,
         sketch: Sketch,
         core: Expr,
         order: Sequence[Any],
         work: float,
-        direct: bool = False,
-        ask: Any = None,
+        unrolled: bool = False,
+        read: Input | None = None,
     ) -> Any:
-        """Define the output, and give the loop over its tiles. Each vector takes so much `work`."""
-        tile, block, layout = self.tile, self.block, sketch.kernel.output
-        at = block.channel, *self.pixel(layout.shape)
-        value, place = sketch.tail(core, TILED, at), hl.Func("place")
-        size, names = (
-            tile.vectors * tile.rows * tile.columns,
-            [variable.name() for variable in order],
-        )
-        # Memory is asked for the tile that comes so many later along the row.
-        cost = (
-            size
-            * (work + 4 * len(sketch.kernel.tail))
-            * (self.counts["b"] if names[0] == "b" else 1)
-        )
-        lead = math.ceil(_LEAD / cost) * tile.columns
-        first = self.pixel(layout.shape, lead)
-        asked = [sketch.result, *(x for x in sketch.loaded if x.layout.shape == layout.shape)]
-        asked = [buffer for buffer in asked if buffer.layout.distant and buffer.layout.is_wide]
-        zeros = [
-            x.ask(x.place(*first) + b * block.size, block.size, tile.columns, tile.rows)
-            for x in asked
-        ]
-        if ask and sketch.buffers[0].layout.distant:
-            asked, zeros = [*asked, sketch.buffers[0]], [*zeros, ask(*self.corner(lead))]
-        place[TILED] = block.channel + sketch.result.place(*at[1:]) + sum(zeros)
+        """Define the output, and give the loop over its tiles. Each vector takes so much `work`.
 
-        tiles = math.prod(self.counts.values())
-        most = max(1, int(_TASK / size / (work + 4 * len(sketch.kernel.tail))))
-        grain = max(n for n in range(1, most + 1) if tiles % n == 0)
-        sizes = (block.size, tile.columns, tile.rows, *(self.counts[name] for name in names))
+        `order` holds `xo`, `yo` and `b`, from the innermost out.
+        """
+        tile, block, counts, width = self.tile, self.block, self.counts, sketch.shape[2]
+        pixel = self.row, self.column
+        if self.shape != sketch.shape:
+            pixel = self.column // width, self.column % width
+        value, place = sketch.tail(core, TILED, (block.channel, *pixel)), hl.Func("place")
+        names = [variable.name() for variable in order]
+        cost = tile.vectors * tile.rows * tile.columns * (work + 4 * len(sketch.kernel.tail))
+        lead = math.ceil(_LEAD / cost / (counts["b"] if names[0] == "b" else 1))
+        place[TILED] = block.channel + sketch.result.place(*pixel) + self._ask(sketch, lead, read)
+
+        sizes = (block.size, tile.columns, tile.rows, *(counts[name] for name in names))
         r, each, task = hl.RDom([(0, n) for n in sizes]), hl.RVar("each"), hl.RVar("task")
         at = [r[0], r[1], r[2], *(r[3 + names.index(name)] for name in ("b", "xo", "yo"))]
         stage = sketch.scatter(place, value, at).fuse(r[3], r[4], task).fuse(task, r[5], task)
-        stage.split(task, task, each, grain)
-        if direct:
+        grains = range(1, max(1, int(_TASK / cost)) + 1)
+        stage.split(task, task, each, max(n for n in grains if math.prod(sizes[3:]) % n == 0))
+        if unrolled:
             stage.unroll(r[1]).unroll(r[2])
         sketch.share(stage, task, work)
-        sketch.fetch(stage, each, asked)
+        sketch.fetch(stage, each, [*sketch.distant(), *sketch.buffers[: bool(read)]])
         sketch.pause(each, block)
         return each
+
+    def _ask(self, sketch: Sketch, lead: int, read: Input | None) -> Expr:
+        """For what is distant of the tile that comes so many later along the row."""
+        tile, size, source = self.tile, self.block.size, sketch.buffers[0]
+        row, column, zeros = self.corner[0], self.corner[1] + lead * tile.columns, []
+        for buffer in sketch.distant():
+            first = buffer.place(row, column)
+            if self.shape != sketch.shape:
+                first = buffer.numbered(column, sketch.shape[2])
+            zeros.append(buffer.ask(first + b * size, size, tile.columns, tile.rows))
+        if read and source.layout.distant and source.layout.is_wide:
+            # The rows that this tile is the first to read.
+            window, (down, across) = read.window, read.window.strides
+            rows, columns = tile.rows * down - max(0, down - window.taps[0]), tile.columns * across
+            reach = (window.taps[0] - 1) * window.dilations[0] - window.before[0]
+            first = source.place((row + tile.rows - 1) * down + reach - rows + 1, column * across)
+            if read.channels * source.item * columns * rows <= _MOST_ASKED:
+                zeros.append(source.ask(first + b * read.channels, read.channels, columns, rows))
+        return sum(zeros)

@@ -1,7 +1,9 @@
 """ONNX's element-wise operators, in terms of the few that kernels compute."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import permutations
 
 import numpy as np
 
@@ -23,11 +25,22 @@ def _number(node: Node) -> float | None:
     return node.array.item() if node.array is not None and node.array.size == 1 else None
 
 
-def _add(*operands: Node) -> Node:
-    """GELU's erf(x) + 1 needs no digits of a small erf, and so costs less."""
-    if len(operands) == 2 and operands[0].kind == "Erf" and _number(operands[1]) == 1:
-        return apply("ErfPlusOne", *operands[0].inputs)
-    return _fold("Add", *operands)
+def _multiply(a: Node, b: Node) -> Node:
+    """SiLU and GELU cost less as one operation, in whatever order their factors are written."""
+    factors = [x for side in (a, b) for x in (side.inputs if side.kind == "Mul" else [side])]
+    for x, gate in (a, b), (b, a):
+        if gate.kind == "Sigmoid" and gate.inputs[0] is x:
+            return apply("Silu", x)
+    for x, gate, half in permutations(factors) if len(factors) == 3 else ():
+        if _number(half) == 0.5 and _is(gate, "Add", 1) and gate.inputs[0].kind == "Erf":
+            (scaled,) = gate.inputs[0].inputs
+            if _is(scaled, "Mul", 0.5**0.5) and scaled.inputs[0] is x:
+                return apply("Gelu", x)
+    return a * b
+
+
+def _is(node: Node, kind: str, number: float) -> bool:
+    return node.kind == kind and math.isclose(_number(node.inputs[1]) or 0, number, rel_tol=2e-7)
 
 
 def _divide(x: Node, by: Node) -> Node:
@@ -55,15 +68,14 @@ def _softplus(x: Node) -> Node:
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * apply("Sigmoid", x * (x * x * 0.044715 + 1) * (8 / np.pi) ** 0.5)
-    return x * 0.5 * apply("ErfPlusOne", x * 0.5**0.5)
+    return apply("Gelu", x)
 
 
-_DIRECT = "Abs Erf Exp GreaterOrEqual Less Log Mul Neg PRelu Sigmoid Sqrt Sub Tanh Where"
+_DIRECT = "Abs Erf Exp GreaterOrEqual Less Log Neg PRelu Sigmoid Sqrt Sub Tanh Where"
 # Each takes the operator's inputs, and then its attributes by name.
 FORMULAS: dict[str, Callable[..., Node]] = {
     **{kind: partial(apply, kind) for kind in _DIRECT.split()},
-    **{kind: partial(_fold, kind) for kind in ("Max", "Min")},
-    "Add": _add,
+    **{kind: partial(_fold, kind) for kind in ("Add", "Max", "Min")},
     "Celu": lambda x, alpha=1.0: _elu(x, x / alpha, alpha),
     "Clip": _clip,
     "Div": _divide,
@@ -75,6 +87,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "LeakyRelu": lambda x, alpha=0.01: apply("PRelu", x, alpha),
     "LessOrEqual": lambda a, b: apply("GreaterOrEqual", b, a),
     "Mish": lambda x: x * apply("Tanh", _softplus(x)),
+    "Mul": _multiply,
     "Pow": _power,
     "Reciprocal": partial(apply, "Div", 1),
     "Relu": lambda x: _clip(x, 0),

@@ -9,7 +9,7 @@ from polu_export.compiler.native.specs import LANES, Shape, Sliding, round_up
 
 _PRODUCTS_PER_CYCLE = 16  # in float32
 _WEIGHT_BYTES_PER_CYCLE = 16  # from beyond the core's own caches
-_MEASURING = int(__import__("os").environ.get("ME", 12))  # operations for each input
+_MEASURING = 12  # operations for each input
 _FEWEST_TILES = 6  # With fewer, the products wait for their weights.
 
 
