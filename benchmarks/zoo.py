@@ -40,6 +40,7 @@ _CONFIGURATIONS = {
     "ViT": _SMALL_TRANSFORMER | {"intermediate_size": 768},
 }
 SHAPE = (3, 224, 224)
+LIBRARIES = ("native", "native-int16", "native-int")
 
 
 def build(library: str, name: str) -> nn.Module:
@@ -64,41 +65,69 @@ def settle_norms(network: nn.Module, x: torch.Tensor) -> nn.Module:
     return network.eval()
 
 
-def measure(library: str, name: str, with_polu: bool) -> tuple[str, str, str]:
+def settled(library: str, name: str, with_polu: bool) -> nn.Module:
+    network, x = build(library, name).eval(), torch.tensor(synthetic_inputs(SHAPE))
+    if with_polu:
+        network = polu_export.convert(network, x[:2], keep_answers=False)
+    return settle_norms(randomize(network), x)
+
+
+def measure(library: str, name: str, with_polu: bool) -> list[str]:
     """The gate's verdict, the export's seconds, and the fast file's speed beside a plain export."""
     x = synthetic_inputs(SHAPE)
     with quiet(), tempfile.TemporaryDirectory() as scratch:
         try:
-            network = build(library, name).eval()
-            if with_polu:
-                network = polu_export.convert(network, torch.tensor(x[:2]), keep_answers=False)
-            network, start = settle_norms(randomize(network), torch.tensor(x)), time.perf_counter()
+            network, start = settled(library, name, with_polu), time.perf_counter()
             export(network, x, folder := Path(scratch, "package"))
         except polu_export.PoluError as error:
-            return f"**{error}**", "", ""
+            return [f"**{error}**", "", ""]
         seconds = f"{time.perf_counter() - start:.0f}"
         try:
             plain = Session(plain_export(replace_polus(network, by_hand), x), 1)
             plain(x[:1])
         except Exception:
-            return "passes", seconds, "plain export fails"
+            return ["passes", seconds, "plain export fails"]
         ours = Session((folder / "model.fast.onnx").read_bytes(), 1)
     times = interleave({"ours": partial(ours, x[:1]), "plain": partial(plain, x[:1])}, 0.3, 7)
-    return "passes", seconds, f"{np.median(times['plain']) / np.median(times['ours']):.2f}x"
+    return ["passes", seconds, f"{np.median(times['plain']) / np.median(times['ours']):.2f}x"]
+
+
+def measure_native(library: str, name: str) -> list[str]:
+    """The gate's verdict on every library, and each one's speed beside `model.fast.onnx`."""
+    x = np.concatenate([synthetic_inputs(SHAPE, seed) for seed in range(17)])
+    # Random weights have no accuracy to lose.
+    flags = {"native": True, "int8": True, "int16": True, "data": x, "max_drop": 100}
+    with quiet(), tempfile.TemporaryDirectory() as scratch:
+        try:
+            export(settled(library, name, False), x, folder := Path(scratch, "package"), **flags)
+        except polu_export.PoluError as error:
+            return [f"**{error}**", *[""] * len(LIBRARIES)]
+        files = {key: polu_export.Predictor(folder, key, threads=1) for key in ("fast", *LIBRARIES)}
+        times = interleave({k: partial(file.logits, x[:1]) for k, file in files.items()}, 0.2, 5)
+    return [
+        "passes",
+        *(f"{np.median(times['fast']) / np.median(times[k]):.1f}x" for k in LIBRARIES),
+    ]
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
-def main(names: tuple[str, ...]) -> None:
-    header = ["family", "library", "as published", "s", "speed", "with PoLU", "s", "speed"]
-    print(table(header, []), flush=True)
+@click.option("--native", is_flag=True, help="Compile each as published, to every library.")
+def main(names: tuple[str, ...], native: bool) -> None:
+    header = (
+        ["gate", *LIBRARIES]
+        if native
+        else ["as published", "s", "speed", "with PoLU", "s", "speed"]
+    )
+    jobs = [measure_native] if native else [partial(measure, with_polu=p) for p in (False, True)]
+    print(table(["family", "library", *header], []), flush=True)
     for library, listed in FAMILIES.items():
         __import__(library)  # Once, before the forks.
         for name in (name for name in listed.split() if name in names or not names):
             cells = [name, library]
-            for with_polu in (False, True):
+            for job in jobs:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                    cells += pool.submit(measure, library, name, with_polu).result()
+                    cells += pool.submit(job, library, name).result()
             print(table(cells, []).splitlines()[0], flush=True)
 
 

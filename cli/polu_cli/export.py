@@ -18,9 +18,9 @@ from polu_export.util.progress import logged
 
 def _format(flag: str) -> options.Decorator:
     writes = [
-        a.name + "".join(f" with --{other}" for other in a.flags[1:])
+        a.name + "".join(f" with --{other}" for other in a.flags if other != flag)
         for a in ARTIFACTS
-        if a.flags[0] == flag
+        if flag in a.flags
     ]
     needs = " Needs --data." * FLAGS[flag].needs_data
     return click.option(f"--{flag}", is_flag=True, help=f"Write {' and '.join(writes)}.{needs}")

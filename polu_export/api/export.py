@@ -37,7 +37,14 @@ from polu_export.package.readme import package_readme
 from polu_export.package.results import LossyResult, Report
 from polu_export.package.write import listed_files, staged
 from polu_export.parity.gate import Gate, make_real
-from polu_export.parity.golden import MAIN, Goldens, dump_record, make_goldens, own_golden
+from polu_export.parity.golden import (
+    MAIN,
+    Goldens,
+    dump_record,
+    make_goldens,
+    own_golden,
+    within_share,
+)
 from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.engine import open_engine
@@ -99,7 +106,7 @@ def export(
             job.budget = Budget(
                 *images, contract, compiling.max_drop, lambda: open_engine(FAST, job.fast)
             )
-        real = images and make_real(traced.reference, images[1], contract)
+        real = images and make_real(traced.reference, images[1], contract, few=True)
         gate = Gate(traced.reference, contract, real, fingerprints={})
         writer = _Writer(folder, gate, make_goldens(traced.reference, contract))
         for artifact, build in builders.items():
@@ -164,7 +171,9 @@ class _Writer:
                     onnx.checker.check_model(saved, full_check=True)
         goldens = self.goldens if artifact.format.any_size else {MAIN: self.goldens[MAIN]}
         runnable = built.stand_in or built.content
-        if artifact.lossy:
+        if artifact.output_error:
+            goldens = {MAIN: within_share(goldens[MAIN], artifact.output_error)}
+        elif artifact.lossy:
             with open_engine(artifact, runnable) as run:
                 goldens = {
                     k: own_golden(run, golden, job.contract) for k, golden in goldens.items()

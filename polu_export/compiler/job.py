@@ -1,5 +1,6 @@
 """What a builder is given and what it gives, and the two plainest builders."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from onnxscript import TapeBuilder
 
 from polu_export.compiler.budget import Budget
+from polu_export.compiler.calibrate import Place, Range
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.options import CompileOptions
 from polu_export.graph.operators import is_quantized
@@ -38,6 +40,12 @@ class Job:
     contract: Contract
     options: CompileOptions = field(default_factory=CompileOptions)
     budget: Budget | None = None  # set if there are images to judge lossy files by
+    ranges: dict[Place, Range] = field(default_factory=dict)  # of `model`'s values, on those images
+
+    def keep(self, ranges: Mapping[Place, Range]) -> None:
+        """For the next builder. Values that a rewrite has added may have other names there."""
+        own = {INPUT, *(value.name for node in self.model.graph for value in node.outputs)}
+        self.ranges |= {place: seen for place, seen in ranges.items() if place[0] in own}
 
     def finish(self, model: ir.Model) -> bytes:
         """A graph as a file: it takes what the contract says, and carries the contract."""

@@ -32,6 +32,7 @@ class Artifact:
     lossy: bool = False
     needs_data: bool = False
     weight_error: float = 0  # what rounded weights may add to a layer's limit
+    output_error: float = 0  # if set, its limit on the golden inputs, as a share of their outputs
     chunk: int = 2  # how many CIFAR-sized inputs a thread takes at a time, to stay in cache
 
 
@@ -101,6 +102,7 @@ ARTIFACTS = (
         format=LIBRARY,
         lossy=True,
         weight_error=2e-3,
+        output_error=0.02,
         chunk=8,
     ),
     Artifact(

@@ -1,5 +1,6 @@
 """A file with its layers exposed: an ONNX graph that is cut open, or a program that traces."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from polu_export.util.arrays import OUTPUT, Array, Floats, per_channel
 
 _PROBE = -0.03  # Far enough from -1 for an exponent to show.
 
-Values = dict[str, Floats]  # layers by name: float, channels first
+Values = Mapping[str, Floats]  # layers by name: float, channels first
 
 
 class Exposed(Protocol):
@@ -26,8 +27,11 @@ class Exposed(Protocol):
     def keep(self, names: Collection[str]) -> None:
         """From now on it holds only these."""
 
-    def read(self, x: Array) -> Values:
-        """The layers that it holds, on its own kind of input."""
+    def sizes(self) -> dict[str, int]:
+        """How many values each layer that it holds has for one input, or 0 if that is not known."""
+
+    def read(self, x: Array, names: Sequence[str]) -> Values:
+        """Some of the layers that it holds, on its own kind of input."""
 
     def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
         """Drive every channel of the activations in `wanted` below zero: what goes in and out."""
@@ -56,8 +60,13 @@ class ExposedGraph:
         self._forms = {layer: forms for layer, forms in self._forms.items() if layer.name in names}
         self.held = [layer.name for layer in self._forms]
 
-    def read(self, x: Array) -> Values:
-        return self._run(self.held, {self.model.graph.input[0].name: x})
+    def sizes(self) -> dict[str, int]:
+        dims = {v.name: v.type.tensor_type.shape.dim[1:] for v in self.model.graph.value_info}
+        known = {name: math.prod(d.dim_value for d in some) for name, some in dims.items()}
+        return {layer.name: known.get(forms[0], 0) for layer, forms in self._forms.items()}
+
+    def read(self, x: Array, names: Sequence[str]) -> Values:
+        return self._run(names, {self.model.graph.input[0].name: x})
 
     def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
         fed, given = {self.model.graph.input[0].name: x}, {}
@@ -79,7 +88,7 @@ class ExposedGraph:
             for name in set(forms) - {layer.codes}:
                 fed[name] = np.moveaxis(value, 1, -1) if name.endswith(NHWC) else value
         found = self._run([name for name in self.held if name not in given], fed)
-        return given | found, {name: found[name] for name in wanted}
+        return {**given, **found}, {name: found[name] for name in wanted}
 
     def _run(self, wanted: Sequence[str], fed: Mapping[str, Array]) -> Values:
         forms = {layer: forms[0] for layer, forms in self._forms.items() if layer.name in wanted}
@@ -107,15 +116,19 @@ class ExposedProgram:
         self.held = [name for name in self.held if name in names]
         self._probed = {out: fed for out, fed in self._probed.items() if fed in names}
 
-    def read(self, x: Array) -> Values:
-        return self._program.trace(x, self.held)
+    def sizes(self) -> dict[str, int]:
+        traced = self._program.description.traced
+        return {name: math.prod(traced[name].shape) if name in traced else 0 for name in self.held}
+
+    def read(self, x: Array, names: Sequence[str]) -> Values:
+        return self._program.trace(x, names)
 
     def probe(self, x: Array, actual: Values, wanted: Sequence[str]) -> tuple[Values, Values]:
         probed = [name for name in wanted if name in self._probed]
         fed = {
             name: np.full_like(actual[name], _PROBE) for name in (self._probed[n] for n in probed)
         }
-        return actual | fed, self._program.trace(x, probed, _PROBE)
+        return {**actual, **fed}, self._program.trace(x, probed, _PROBE)
 
 
 def dequantize(layer: Layer, codes: Array | int, rank: int) -> Floats:

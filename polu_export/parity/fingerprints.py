@@ -44,8 +44,7 @@ def take_fingerprints(
     reference: LayerReference, x: Floats, shapes: Mapping[str, tuple[int, ...]]
 ) -> Fingerprints:
     given, found = _Patterns(shapes), {}
-    actual = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
-    for group in groups(list(actual), actual):
+    for group in groups({name: math.prod(shape) for name, shape in shapes.items()}):
         for name, value in zip(group, reference(x, given, group), strict=True):
             value = np.nan_to_num(value, copy=False, posinf=0, neginf=0)
             rows = value.reshape(*value.shape[:2], -1)

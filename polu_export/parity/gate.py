@@ -35,6 +35,7 @@ from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
 _REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
+_FEW_IMAGES, _REAL_VALUES = 32, _REAL_IMAGES * 3 * 64 * 64
 _EMULATED_INPUTS = 3
 _ONE_SIZE = "the network can be exported at only one size, so drop --dynamic-size"
 
@@ -46,11 +47,16 @@ class RealImages:
     some: Golden  # a few of them, with the limits for all
 
 
-def make_real(reference: Reference, dataset: Dataset, contract: Contract) -> RealImages:
-    """The reference is given what the files are: grey levels too are rounded to their bytes."""
-    dataset = dataset.sample(
-        min(_REAL_IMAGES, 2 + _REAL_OUTPUTS // math.prod(contract.output_shape))
-    )
+def make_real(
+    reference: Reference, dataset: Dataset, contract: Contract, few: bool = False
+) -> RealImages:
+    """The reference is given what the files are: grey levels too are rounded to their bytes.
+
+    `few` large pictures hold as many values as many small ones, but cannot judge a lossy file.
+    """
+    most = max(_FEW_IMAGES, _REAL_VALUES // math.prod(contract.shape)) if few else _REAL_IMAGES
+    room = 2 + _REAL_OUTPUTS // math.prod(contract.output_shape)
+    dataset = dataset.sample(min(_REAL_IMAGES, most, room))
     backend = AnyBatch(lambda x: reference.run(contract.decode(x)), None)
     with Engine(lambda _: backend, chunk=16, own_threads=True) as engine:
         logits = run_dataset(engine, dataset, contract, "Running the reference")
@@ -175,7 +181,8 @@ class Gate:
             )
             if artifact is PLAIN and self.fingerprints is not None:
                 if len(own) != len(x):
-                    shapes = {n: v.shape for n, v in file.read(self.contract.encode(own)).items()}
+                    values = file.read(self.contract.encode(own), file.held)
+                    shapes = {name: value.shape for name, value in values.items()}
                 without_bytes_input(model)
                 found = take_fingerprints(graph_reference(model, None, weights), own, shapes)
                 if recorded is None:

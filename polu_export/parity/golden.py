@@ -15,7 +15,7 @@ from polu_export.package.manifest import GOLDEN
 from polu_export.package.read import Package
 from polu_export.package.results import Limits
 from polu_export.parity.fingerprints import Fingerprints
-from polu_export.parity.logits import logit_errors, measure_limits
+from polu_export.parity.logits import MARGIN, logit_errors, measure_limits
 from polu_export.parity.reference import Reference
 from polu_export.util.arrays import INPUT, OUTPUT, Floats, Runner
 
@@ -78,6 +78,13 @@ def own_golden(run: Runner, golden: Golden, contract: Contract) -> Golden:
         golden.limits.largest + 3 * float(noise.max()),
     )
     return Golden(golden.inputs, logits, limits)
+
+
+def within_share(golden: Golden, share: float) -> Golden:
+    """The source's outputs, which a file may miss by this share of their largest one, typically."""
+    sizes = logit_errors(golden.logits, np.zeros_like(golden.logits))
+    limits = Limits(share * float(np.median(sizes)), MARGIN * share * float(sizes.max()))
+    return Golden(golden.inputs, golden.logits, limits)
 
 
 def _names(label: str, artifact: Artifact | None) -> tuple[str, str]:

@@ -6,7 +6,9 @@ activation is compared a second time with all its channels below zero, which tes
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from string import ascii_lowercase
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from polu_export.parity.logits import MARGIN
 from polu_export.parity.reference import LayerReference, Reference, graph_reference, renamed
 from polu_export.parity.rounding import HALF_STEP, noisy, shaken
 from polu_export.util.arrays import Array, Floats, per_channel
+from polu_export.util.memory import Shelf
 
 # Of the layer's root mean square. An activation does no sums, so it rounds less.
 ACTIVATION_LIMIT, LIMIT = 1e-5, 1e-4
@@ -24,6 +27,7 @@ _ROUGH = 2e-3  # An integer file may compute PoLU to four digits, and keep const
 # A layer of zeros counts as this large, since PoLU in plain operators may give 2e-35 for 0.
 _LEAST_POWER = 1e-28**2
 _GROUP_VALUES, _FEW = 2**24, 32
+_HELD_VALUES = 2**26  # With more, a file's layers wait on disk.
 
 Errors = dict[str, Array]  # of each channel, by layer
 
@@ -40,10 +44,30 @@ def judge_layers(
 
     Lossy layers are held to `allowances`, or to what that noise gives them.
     """
-    assert reference.layers
     if reference.names is not None:
         file.keep(reference.names)
-    actual = file.read(encoded)
+    with closing(Shelf()) as shelf:
+        sizes = {name: size * len(x) for name, size in file.sizes().items()}
+        parts, actual = list(groups(sizes, _HELD_VALUES)), cast(Values, shelf)
+        for names in parts:
+            if len(parts) == 1:
+                actual = file.read(encoded, names)
+            else:
+                shelf.update(file.read(encoded, names))
+        results = _judge(file, actual, encoded, x, reference, allowances, weight_error)
+        return results, {name: value.shape for name, value in actual.items()}
+
+
+def _judge(
+    file: Exposed,
+    actual: Values,
+    encoded: Array,
+    x: Floats,
+    reference: Reference,
+    allowances: Mapping[str, float] | Noise,
+    weight_error: float,
+) -> tuple[LayerResult, ...]:
+    assert reference.layers
     errors = _measure(file, actual, encoded, x, renamed(reference.layers, reference.names))
     if isinstance(allowances, Noise):
         lossy = [layer.name for layer in file.layers if layer.lossy and layer.name in file.held]
@@ -57,7 +81,7 @@ def judge_layers(
         exact, rounded = (renamed(graph_reference(form, own), reference.names) for form in forms)
         limits = _rounding_limits(file, actual, encoded, x, over, exact, rounded)
         results = _results(file, errors, allowances, weight_error, limits)
-    return results, {name: value.shape for name, value in actual.items()}
+    return results
 
 
 def steps(layers: Sequence[Layer], held: Sequence[str]) -> Iterator[tuple[Layer, list[Layer]]]:
@@ -71,11 +95,11 @@ def steps(layers: Sequence[Layer], held: Sequence[str]) -> Iterator[tuple[Layer,
             skipped.append(layer)
 
 
-def groups(names: Sequence[str], values: Mapping[str, Array]) -> Iterator[list[str]]:
+def groups(sizes: Mapping[str, int], most: int = _GROUP_VALUES) -> Iterator[list[str]]:
     """As many layers at a time as fit in a little memory."""
     group: list[str] = []
-    for name in names:
-        if group and sum(values[n].size for n in [*group, name]) > _GROUP_VALUES:
+    for name in sizes:
+        if group and sum(sizes[n] for n in [*group, name]) > most:
             yield group
             group = []
         group.append(name)
@@ -87,7 +111,7 @@ def _trials(
     file: Exposed, actual: Values, encoded: Array, names: Sequence[str]
 ) -> Iterator[tuple[Values, Values, bool]]:
     """What some of the layers are given and what they give, and whether they were forced."""
-    for group in groups(names, actual):
+    for group in groups({name: actual[name].size for name in names}):
         yield actual, {name: actual[name] for name in group}, False
     active = [
         layer.name
@@ -96,10 +120,11 @@ def _trials(
         and not layer.lossy
         and any(part.activation for part in [*skipped, layer])
     ]
-    for group in groups(active, actual):
+    for group in groups({name: actual[name].size for name in active}):
         given, found = file.probe(encoded, actual, group)
         if found:
             yield given, found, True
+        del given, found
 
 
 def _measure(
@@ -112,6 +137,7 @@ def _measure(
             alone = forced and not layers[name].weighted
             error = channel_errors(layers[name], found[name], expected, alone)
             errors[name] = np.maximum(errors.get(name, 0), error)
+        del given, found, expected  # before the next are made
     return errors
 
 

@@ -20,7 +20,7 @@ def match_layers(
     Two layers match if they have one shape and as many weighted layers before them. Among several,
     the closest values win. With `only_close`, layers without weights must also be much the same.
     """
-    values = ours.read(x), theirs.read(x)
+    values = ours.read(x, ours.held), theirs.read(x, theirs.held)
     places = _places(ours, values[0]), _places(theirs, values[1])
     pairs = sorted(
         (_distance(values[0][one], values[1][other]), one, other)

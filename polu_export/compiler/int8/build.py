@@ -57,6 +57,7 @@ def build(job: Job, artifact: Artifact) -> Built:
     model, integers, computed, stored = prepare(
         job.model, budget.batches(), budget.extremes(), shape
     )
+    job.keep(integers.ranges)
     layers = [x for n in model.graph if (x := Linear.of(n)) and x.name in (*computed, *stored)]
     coarse = [x.name for x in layers if x.name in computed and integers.is_too_coarse(x)]
     if len(coarse) == len(layers):
