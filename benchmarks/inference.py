@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import click
@@ -12,7 +12,8 @@ import torch
 
 import polu_export
 from benchmarks.networks import by_hand, mobilenet_v2, random_nin, replace_polus, resnet18
-from benchmarks.rivals import Entry, Rivals, on_onnxruntime
+from benchmarks.rivals import Entry, Rivals, kept, on_onnxruntime
+from benchmarks.zoo import settled
 from polu_cli.process import quiet
 from polu_export.compiler.int8.build import prepare
 from polu_export.compiler.int8.rebuild import build_int8
@@ -27,6 +28,7 @@ from polu_export.runtime.backends.native import Library
 from polu_export.runtime.timing import interleave
 from polu_export.util.markdown import table
 
+ORDINARY = "resnet18 resnet50 mobilenetv2_100 efficientnet_b0 convnext_atto vit_tiny_patch16_224"
 NETWORKS = {
     "sample": (lambda: polu_export.load(Path(__file__).parent.parent / "samples" / "model.pt"), 32),
     "half-width": (lambda: random_nin(width=0.5), 32),
@@ -35,8 +37,10 @@ NETWORKS = {
     "mirrored": (lambda: random_nin(variant="mirrored"), 32),
     "shared": (lambda: random_nin(exponents="shared"), 32),
     "40x40": (lambda: random_nin(width=0.75), 40),
-    "resnet18": (resnet18, 224),
-    "mobilenet-v2": (mobilenet_v2, 224),
+    "resnet18-polu": (resnet18, 224),
+    "mobilenet-v2-polu": (mobilenet_v2, 224),
+    # As timm publishes them. They need the environment of `benchmarks.zoo`.
+    **{name: (partial(settled, "timm", name, False), 224) for name in ORDINARY.split()},
 }
 SETTINGS = {
     "1 thread, batch 1": (1, 1),
@@ -44,33 +48,46 @@ SETTINGS = {
     "2 threads, batch 64": (2, 64),
 }
 FAST, INT8 = "model.fast.onnx", "model.int8.onnx"
-NATIVE, NATIVE_INT = "model.native.so", "model.native-int.so"
+NATIVE, NATIVE_INT16, NATIVE_INT = LIBRARIES = [
+    f"model.native{k}.so" for k in ("", "-int16", "-int")
+]
 # The peers that each of our files is held against.
-_ANY = ("float32", "bf16", "int8")
-AGAINST = {NATIVE: ("float32",), NATIVE_INT: _ANY, FAST: ("float32",), INT8: _ANY}
+_FLOAT, _ANY = ("float32",), ("float32", "bf16", "int8")
+AGAINST = {NATIVE: _FLOAT, NATIVE_INT16: _ANY[:2], NATIVE_INT: _ANY, FAST: _FLOAT, INT8: _ANY}
 
 
 class Field:
     """Everything that runs one network. Integer files have as many 8-bit layers as they can."""
 
-    def __init__(self, name: str, scratch: Path) -> None:
+    def __init__(self, name: str, folder: Path) -> None:
         build, side = NETWORKS[name]
-        network, self.inputs = build(), synthetic_inputs((3, side, side))
-        traced = trace(open_source(network, Hints(input_shape=(3, side, side))))
-        job, self.reference = Job(traced.canonical.model, traced.contract), traced.reference.run
-        int8 = job.finish(build_int8(*prepare(job.model, self.inputs[:, None]))[0])
-        self.files = {FAST: job.fast, INT8: int8}
-        with open_builder(job, find(NATIVE)) as builder:
-            self.libraries = {NATIVE: builder.library()}
-            builder.calibrate([self.inputs])
-            self.libraries[NATIVE_INT] = builder.library()
-        self.rivals = Rivals(replace_polus(copy.deepcopy(network), by_hand), self.inputs, scratch)
+        self.network, self.inputs, self.folder = build(), synthetic_inputs((3, side, side)), folder
+        by_others = replace_polus(copy.deepcopy(self.network), by_hand)
+        self.rivals = Rivals(by_others, self.inputs, folder)
+
+    @cached_property
+    def job(self) -> Job:
+        traced = trace(open_source(self.network, Hints(input_shape=self.inputs.shape[1:])))
+        return Job(traced.canonical.model, traced.contract)
+
+    def build(self, name: str) -> bytes:
+        if name == FAST:
+            return self.job.fast
+        if name == INT8:
+            return self.job.finish(build_int8(*prepare(self.job.model, self.inputs[:, None]))[0])
+        with open_builder(self.job, find(name)) as builder:
+            if name == NATIVE_INT:
+                builder.calibrate([self.inputs])
+            return builder.library()
 
     def entries(self, threads: int, batch: int) -> Iterator[Entry]:
-        for name, content in self.libraries.items():
-            yield name, "ours", partial(Library, content, threads)
-        for name in self.files:
-            yield from on_onnxruntime(name, "ours", partial(self.files.get, name), threads, batch)
+        files = {
+            name: partial(kept, self.folder / name, partial(self.build, name)) for name in AGAINST
+        }
+        for name in LIBRARIES:
+            yield name, "ours", lambda name=name: Library(files[name](), threads)
+        for name in (FAST, INT8):
+            yield from on_onnxruntime(name, "ours", files[name], threads, batch)
         yield from self.rivals.entries(threads, batch)
 
     def measure(
@@ -79,16 +96,13 @@ class Field:
         """Each entry's precision and its median milliseconds per image."""
         torch.set_num_threads(threads)
         x = np.resize(self.inputs, (batch, *self.inputs.shape[1:]))
-        expected, jobs, precisions = self.reference(x[:1]), {}, {}
+        expected, jobs, precisions = self.network(torch.tensor(x[:1])).detach().numpy(), {}, {}
         for name, precision, build in self.entries(threads, batch):
             if not any(word in name for word in skip):
                 jobs[name], precisions[name] = partial(build(), x), precision
-                if (
-                    name in (FAST, NATIVE) or precision == "float32"
-                ):  # Only the right answer counts.
-                    np.testing.assert_allclose(
-                        jobs[name]()[:1], expected, atol=0.02 * np.abs(expected).max()
-                    )
+                if name in (FAST, NATIVE) or precision == "float32":  # Only right answers count.
+                    found, limit = jobs[name]()[:1], 0.02 * np.abs(expected).max()
+                    np.testing.assert_allclose(found, expected, atol=limit)
         # The pause lets the last entry's idle threads stop spinning.
         times = interleave(jobs, 0.12 * rounds, rounds, pause=0.03)
         return {
@@ -96,41 +110,39 @@ class Field:
         }
 
 
-def ratios(results: dict[str, tuple[str, float]]) -> list[str]:
-    def best(*, start: str = "", precisions: tuple[str, ...] = ("ours",)) -> tuple[float, str]:
-        return min(
-            (ms, n) for n, (p, ms) in results.items() if n.startswith(start) and p in precisions
-        )
-
-    ours = {name: best(start=name)[0] for name in AGAINST}
-    peers = {kinds: best(precisions=kinds) for kinds in AGAINST.values()}
-    return [
-        *(f"{ms:.2f} ms, {peers[AGAINST[name]][0] / ms:.1f}x" for name, ms in ours.items()),
-        *(f"{ms:.2f} ms, {name}" for ms, name in peers.values()),
-    ]
+def ratios(results: dict[str, tuple[str, float]]) -> Iterator[str]:
+    """For each of our files: its time, and how many times as fast it is as its fastest peer."""
+    for name, kinds in AGAINST.items():
+        ours = [ms for entry, (_, ms) in results.items() if entry.startswith(name)]
+        best, peer = min((ms, entry) for entry, (kind, ms) in results.items() if kind in kinds)
+        yield f"{min(ours):.2f} ms, {best / min(ours):.2f}x {peer}" if ours else ""
 
 
 @click.command(help=__doc__)
 @click.argument("networks", nargs=-1, type=click.Choice(list(NETWORKS)))
 @click.option("--skip", multiple=True, help="Leave out the entries with this in their name.")
+@click.option("--setting", "settings", multiple=True, type=click.Choice(list(SETTINGS)))
 @click.option("--rounds", default=7, show_default=True)
-def main(networks: tuple[str, ...], skip: tuple[str, ...], rounds: int) -> None:
+@click.option("--keep", type=Path, help="A folder in which built files are kept for the next run.")
+def main(
+    networks: tuple[str, ...],
+    skip: tuple[str, ...],
+    settings: tuple[str, ...],
+    rounds: int,
+    keep: Path | None,
+) -> None:
     for name in networks or NETWORKS:
         with quiet(), tempfile.TemporaryDirectory() as scratch:
-            field = Field(name, Path(scratch))
-            columns = {
-                label: field.measure(*setting, skip, rounds) for label, setting in SETTINGS.items()
-            }
+            (folder := Path(keep or scratch, name)).mkdir(parents=True, exist_ok=True)
+            field = Field(name, folder)
+            columns = {s: field.measure(*SETTINGS[s], skip, rounds) for s in settings or SETTINGS}
         entries = list(columns.values())[-1]
         rows = [
             [e, *(f"{c[e][1]:.2f}" if e in c else "" for c in columns.values())] for e in entries
         ]
-        print(f"\n{table([f'{name}, ms per image', *SETTINGS], rows)}\n")
-        header = [name, *AGAINST, "fastest float32 peer", "fastest peer"]
-        print(
-            table(header, [[label, *ratios(column)] for label, column in columns.items()]),
-            flush=True,
-        )
+        print(f"\n{table([f'{name}, ms per image', *columns], rows)}\n")
+        rows = [[label, *ratios(column)] for label, column in columns.items()]
+        print(table([name, *AGAINST], rows), flush=True)
 
 
 if __name__ == "__main__":

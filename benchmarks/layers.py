@@ -2,13 +2,16 @@
 
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import click
+import numpy as np
 
 from polu_export.data.synthetic import synthetic_inputs
 from polu_export.package.read import open_package
 from polu_export.runtime.backends.native import Library
+from polu_export.util.arrays import Array
 from polu_export.util.markdown import table
 
 # For each kind of number: the products in one pass, and the instructions that add them to sum {n}.
@@ -64,14 +67,13 @@ def main(folder: Path) -> None:
         library = Library(package.read(artifact.name), 1)
         stages, times = library.description.stages, library.profile(x, 200)
         peaks = {dtype: peak(library.instructions, dtype) for dtype in {s.dtype for s in stages}}
+        # A layer that is computed in bands has a step for each.
+        layers: dict[tuple[str, str, str], Array] = defaultdict(lambda: np.zeros(2))
+        for stage, seconds in zip(stages, times, strict=True):
+            layers[stage.name, stage.core, stage.dtype] += seconds, stage.multiplications
         rows = [
-            [
-                stage.name,
-                f"{stage.core}, {stage.dtype}",
-                f"{1e6 * seconds:.0f}",
-                f"{stage.multiplications / seconds / peaks[stage.dtype]:.0%}",
-            ]
-            for stage, seconds in zip(stages, times, strict=True)
+            [name, f"{core}, {dtype}", f"{1e6 * took:.0f}", f"{work / took / peaks[dtype]:.0%}"]
+            for (name, core, dtype), (took, work) in layers.items()
         ]
         print(table([artifact.name, "kernel", "microseconds", "share of peak"], rows), end="\n\n")
 

@@ -28,6 +28,12 @@ from polu_export.util.arrays import Floats, Runner
 Entry = tuple[str, str, Callable[[], Runner]]
 
 
+def kept(path: Path, make: Callable[[], bytes]) -> bytes:
+    if not path.exists():
+        path.write_bytes(make())
+    return path.read_bytes()
+
+
 def on_onnxruntime(
     name: str, precision: str, model: Callable[[], bytes], threads: int, batch: int
 ) -> Iterator[Entry]:
@@ -44,7 +50,7 @@ class Rivals:
 
     @cached_property
     def plain(self) -> bytes:
-        return plain_export(self.network, self.inputs)
+        return kept(self.scratch / "plain.onnx", partial(plain_export, self.network, self.inputs))
 
     @cached_property
     def slim(self) -> bytes:
@@ -71,8 +77,13 @@ class Rivals:
 
     @cached_property
     def nncf(self) -> ov.Model:
-        data = nncf.Dataset([x[None] for x in self.inputs])
-        return nncf.quantize(self.openvino.clone(), data, subset_size=len(self.inputs))
+        if not (path := self.scratch / "nncf.xml").exists():
+            data, model = nncf.Dataset([x[None] for x in self.inputs]), self.openvino.clone()
+            attends = any(op.get_type_name() == "Softmax" for op in model.get_ops())
+            kind = nncf.ModelType.TRANSFORMER if attends else None
+            small = nncf.quantize(model, data, subset_size=len(self.inputs), model_type=kind)
+            ov.save_model(small, path, compress_to_fp16=False)
+        return ov.Core().read_model(path)
 
     def entries(self, threads: int, batch: int) -> Iterator[Entry]:
         for mode in ("eager", "TorchScript", "compile"):

@@ -97,6 +97,7 @@ def measure_native(library: str, name: str) -> list[str]:
     x = np.concatenate([synthetic_inputs(SHAPE, seed) for seed in range(17)])
     # Random weights have no accuracy to lose.
     flags = {"native": True, "int8": True, "int16": True, "data": x, "max_drop": 100}
+    flags |= {"mean": 0, "std": 1}
     with quiet(), tempfile.TemporaryDirectory() as scratch:
         try:
             export(settled(library, name, False), x, folder := Path(scratch, "package"), **flags)

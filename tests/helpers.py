@@ -54,20 +54,20 @@ def run(model, x, level="all"):
 
 
 @contextmanager
-def native_builder(model, calibration=None):
+def native_builder(model, calibration=None, key="native"):
     """In integers, if there are batches to calibrate on."""
     model.graph.inputs[0].name = "input"
     shape = tuple(model.graph.inputs[0].shape[1:])
     output = run(model, np.ones((1, *shape))).shape[1:]
     contract = Contract(shape=shape, unit_range=False, output_shape=output, task="features")
-    with open_builder(Job(model, contract), find("native")) as builder:
+    with open_builder(Job(model, contract), find(key)) as builder:
         if calibration:
             builder.calibrate(calibration)
         yield builder
 
 
-def native_library(model, calibration=None):
-    with native_builder(model, calibration) as builder:
+def native_library(model, calibration=None, key="native"):
+    with native_builder(model, calibration, key) as builder:
         return builder.library()
 
 

@@ -29,7 +29,7 @@ def test_it_is_accurate_and_exports_to_the_same_classes(cifar10, tmp_path):
     "flags",
     [
         "--fp16 --torchscript --pt2 --triton --native --int8 --data DATA",
-        "--fp16 --native --compact --input uint8 --dynamic-size --stretch --no-antialias",
+        "--fp16 --native --int16 --compact --input uint8 --dynamic-size --stretch --no-antialias",
         "--input-shape 3,40,48 --resize 46 --interpolation bicubic --multi-label --classes CLASSES",
     ],
 )

@@ -101,7 +101,7 @@ ARTIFACTS = (
         builder="compiler.native.build:build_int16",
         format=LIBRARY,
         lossy=True,
-        weight_error=2e-3,
+        weight_error=2**-8,  # one step of bfloat16
         output_error=0.02,
         chunk=8,
     ),

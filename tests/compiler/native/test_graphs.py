@@ -11,8 +11,9 @@ import polu_export
 from benchmarks.networks import mobilenet_v2, random_nin, randomize, resnet18
 from polu_export import PoLU, PoluError
 from polu_export.compiler.job import Job
+from polu_export.compiler.native import bands
 from polu_export.compiler.native.build import build_float
-from polu_export.compiler.native.operators.weights import round_to_shorts
+from polu_export.compiler.native.operators.weights import merge_groups, round_to_shorts
 from polu_export.compiler.native.precisions import SHORTS
 from polu_export.package.artifacts import find
 from polu_export.package.contract import Contract
@@ -126,17 +127,30 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+@pytest.fixture
+def small_bands(monkeypatch):
+    """Every tensor is then too large for the cache."""
+    for name, value in {"CACHE": 64, "_ROOM": 64, "_kept": lambda _: 0}.items():
+        monkeypatch.setattr(bands, name, value)
+
+
 @pytest.mark.parametrize("seed", range(12))
-def test_random_graphs(seed, monkeypatch):
+def test_random_graphs(seed, monkeypatch, request):
+    if seed % 4 == 1:
+        request.getfixturevalue("small_bands")
     graph = RandomGraph(seed)
     model, x = graph.model(), normal(5, *graph.input, seed=seed)
-    expected, in_integers = run(model, x, "none"), seed % 3 == 2
-    content = native_library(model, [x] if in_integers else None)
+    key = "native-int" if seed % 3 == 2 else "native-int16" if seed % 6 == 3 else "native"
+    limit = {"native": 2e-5, "native-int16": 2e-3, "native-int": 0.06}[key]
+    expected, content = (
+        run(model, x, "none"),
+        native_library(model, [x] * (key == "native-int"), key),
+    )
     for variant in VARIANTS:
         monkeypatch.setenv("POLU_NATIVE_CPU", variant)
         library = Library(bytes(bytearray(content)), 2)
         assert variant in ("widest", library.instructions)
-        assert relative_error(library(x), expected) < (0.06 if in_integers else 2e-5)
+        assert relative_error(library(x), expected) < limit
         assert (library(x[:1]) == library(x)[:1]).all()
 
 
@@ -178,6 +192,15 @@ def test_ordinary_networks_pass_the_gate(name, tmp_path):
     assert len(ours.layers) > len(plain.layers) / 2
 
 
+def test_the_gate_sees_layers_that_pass_in_bands(small_bands, tmp_path):
+    network = nn.Sequential(*resnet18(16, 5)[:5], nn.AdaptiveAvgPool2d(1))
+    manifest = polu_export.export(network, torch.zeros(1, 3, 54, 54), tmp_path / "p", native=True)
+    described = Library((tmp_path / "p" / "model.native.so").read_bytes(), 1).description
+    assert {stage.core for stage in described.stages} >= {"Winograd", "Depthwise"}
+    assert sum(len(at.bands) > 2 for at in described.traced.values()) > 4
+    assert len(manifest.parity.file("model.native.so").layers) > 5
+
+
 def test_an_unknown_operator_is_refused_by_name(tmp_path):
     network = nn.Sequential(nn.ConvTranspose2d(3, 4, 2), nn.AdaptiveAvgPool2d(1))
     with pytest.raises(PoluError, match="no form of ConvTranspose"):
@@ -191,6 +214,20 @@ def test_no_input_overflows_a_sum_of_shorts(terms):
     rounded, step = round_to_shorts(weights, largest)
     assert np.abs(rounded.astype(np.int64)).sum(axis=1).max() * largest < 2**31
     assert relative_error(rounded * step[:, None], weights) < 0.01
+
+
+def test_the_16_bit_library_neither_clips_nor_overflows():
+    """Inputs of any size that all agree with the weights, through each kind of product."""
+    body = """a = Conv<strides=[2,2]>(x, u) b = Conv<pads=[1,1,1,1]>(a, v) c = Conv(b, w)
+        y = Conv<strides=[2,2]>(c, v)"""
+    kernels = {"u": (64, 3, 5, 5), "v": (64, 64, 3, 3), "w": (64, 64, 1, 1)}
+    model = parse(body, (3, 28, 28), **{n: np.ones(s) / np.prod(s[1:]) for n, s in kernels.items()})
+    library = Library(native_library(model, key="native-int16"), 1)
+    products = [s.dtype for s in library.description.stages if s.multiplications]
+    assert products == ["int16"] * 4
+    for size in (0, 1e-9, -1, 1e15):
+        x = np.full((1, 3, 28, 28), size, np.float32)
+        np.testing.assert_allclose(library(x), run(model, x), rtol=5e-3)
 
 
 def test_inputs_far_past_the_calibrated_range_saturate():
@@ -212,6 +249,14 @@ def test_a_library_is_never_built_for_other_sizes_than_the_contracts():
     job = Job(canonical("y = Relu(x)", (3, 2, 2)).model, contract)
     with pytest.raises(polu_export.PoluError, match=r"is \[3, 2, 2\], but the source's"):
         build_float(job, find("native"))
+
+
+@pytest.mark.parametrize(("groups", "outputs", "inputs"), [(5, 8, 8), (3, 24, 5)])
+def test_groups_that_do_not_fill_their_last_vector(groups, outputs, inputs):
+    kernel, x = normal(groups * outputs, inputs, 3, 3), normal(1, groups * inputs, 6, 6)
+    model = parse(f"y = Conv<group={groups}>(x, w)", x.shape[1:], w=kernel)
+    assert merge_groups(kernel, groups)[1] == (2 * outputs, 2 * inputs)
+    assert relative_error(Library(native_library(model), 1)(x), run(model, x)) < 1e-6
 
 
 def test_a_convolution_of_one_axis_in_integers():

@@ -47,6 +47,26 @@ def test_a_window_copies_an_input_that_is_in_another_order():
     assert cores(body) == {"Product": 1, "Gather": 1, "Depthwise": 1}
 
 
+def test_a_gate_on_each_channel_goes_into_the_weights():
+    body = "a = Conv(x, w) p = GlobalAveragePool(a) g = Sigmoid(p) b = Mul(g, a) y = Conv(b, w)"
+    steps = program_of(parse(body, (32, 6, 6), w=normal(32, 32, 1, 1))).steps
+    assert [s.kernel.output.shape for s in steps].count((32, 6, 6)) == 4  # in, twice on, and out
+
+
+def test_a_shortcut_reads_the_codes_of_the_product_beside_it():
+    body = "a = Conv(x, w) b = Relu(a) c = Conv(b, w) d = Add(c, b) e = Conv(d, w) y = Relu(e)"
+    model = parse(body, (64, 6, 6), w=normal(64, 64, 1, 1))
+    steps = program_of(model, [normal(2, 64, 6, 6)]).steps
+    assert [step.kernel.output.dtype for step in steps[:3]] == ["uint8"] * 3
+
+
+def test_a_large_tensor_passes_in_bands():
+    body = """a = Conv(x, up) b = Conv<group=96, pads=[1,1,1,1]>(a, each) c = Conv(b, down)
+        y = GlobalMaxPool(c)"""
+    kernels = {"up": normal(96, 3, 1, 1), "each": normal(96, 1, 3, 3), "down": normal(8, 96, 1, 1)}
+    assert program_of(parse(body, (3, 112, 112), **kernels)).workspace.size < 96 * 112 * 112 * 4 / 4
+
+
 def touched(placed, border):
     """The workspace's bytes in a tensor and in this much of its border."""
     (channels, *sides), (_, *strides) = placed.layout.shape, placed.layout.strides

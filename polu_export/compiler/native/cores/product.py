@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+import halide as hl
+
 from polu_export.compiler.native.kernels.buffers import Expr
 from polu_export.compiler.native.kernels.sketch import Sketch, b
 from polu_export.compiler.native.kernels.sums import by_tiles, multiply, spare_registers
 from polu_export.compiler.native.kernels.tiles import choose_tile
 from polu_export.compiler.native.kernels.walks import Input, Walk, xo, yo
-from polu_export.compiler.native.specs import Border, Core, Shape, Sliding
+from polu_export.compiler.native.specs import Border, Core, Pair, Shape, Sliding
 
 _MANY_PIXELS = 1000
 
@@ -19,7 +21,7 @@ class Product(Core):
 
     window: Sliding  # Its taps may be fewer than the layer's, where one run covers a row of them.
     depth: int  # how many adjacent elements each tap multiplies
-    groups: int = 1
+    group: Pair | None = None  # the outputs and inputs of each, as `weights.merge_groups` has them
 
     def reach(self, source: Shape) -> Border:
         return self.window.before, self.window.after
@@ -37,13 +39,13 @@ class Product(Core):
             and strides[1] == width * strides[2]
         )
         shape = (channels, 1, height * width) if flat else sketch.shape
-        tile = choose_tile(sketch.cpu, shape, spare_registers(sketch), self.groups)
+        tile = choose_tile(sketch.cpu, shape, spare_registers(sketch), self.group and self.group[0])
         walk = Walk(sketch.cpu, tile, shape)
-        group = b // (walk.counts["b"] // self.groups) if self.groups > 1 else 0
+        outputs, inputs = self.group or (channels, source.layout.shape[0])
+        first = hl.min(b * walk.block.size // outputs * inputs, source.layout.shape[0] - inputs)
 
         def start(dy: Expr, dx: Expr) -> Expr:
-            first = group * (source.layout.shape[0] // self.groups)
-            return source.place(*walk.slide(self.window, dy, dx)) + first
+            return source.place(*walk.slide(self.window, dy, dx)) + (first if self.group else 0)
 
         # Few weights are read again for each tile of pixels, which then pass through in order.
         # Many are read once, a block at a time.

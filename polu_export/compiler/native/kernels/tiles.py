@@ -1,5 +1,6 @@
 """How much of a layer a CPU keeps in its registers."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -25,11 +26,11 @@ def vector_count(cpu: Cpu, channels: int) -> int:
 
 
 def choose_tile(
-    cpu: Cpu, shape: Shape, spare: int = 1, groups: int = 1, whole: bool = False
+    cpu: Cpu, shape: Shape, spare: int = 1, group: int | None = None, whole: bool = False
 ) -> Tile:
     """The one that wastes least on edges and on loads. `spare` registers are left free.
 
-    A `whole` tile has all the channels.
+    It lies within a `group` of so many channels, and a `whole` one has all the channels.
     """
     (_, height, width), count = shape, vector_count(cpu, shape[0])
 
@@ -43,7 +44,8 @@ def choose_tile(
     tiles = (
         Tile(vectors, rows, columns)
         for vectors, rows, columns in product(range(1, 9), range(1, 5), range(1, 17))
-        if count // groups % vectors == 0 and rows <= height and columns <= width
+        if math.gcd(count, (group or 0) // cpu.lanes) % vectors == 0
+        if rows <= height and columns <= width
         if vectors * rows * columns + (vectors if rows * columns > 1 else 1) + spare
         <= cpu.registers
         if vectors == count or not whole

@@ -13,6 +13,7 @@ from polu_export.util.arrays import Array
 
 _LEAST = 1e-30  # so that zeros have a step
 _MIDDLE = 128  # of a byte
+SLACK = 2.5  # how many times as long as a usual pixel the longest is
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Coded:
     node: Node
     scale: Array  # one, or one for each channel
     unit: Node | None = None  # for each pixel, or for all
+    longest: float = 0  # of a pixel's codes as a vector, if the unit bounds that
 
 
 def fixed_codes(
@@ -40,27 +42,36 @@ def bytes_by_token(x: Node, scale: Array) -> Coded:
     return Coded(_in_units(balanced, unit, BYTES, _MIDDLE, False), scale, unit)
 
 
-def short_unit(x: Node, by_pixel: bool, narrow: bool) -> Node:
-    """In this step, no pixel's channels are longer as a vector than 16 bits can count.
+def short_unit(x: Node, longest: float, by_pixel: bool = False, narrow: bool = False) -> Node:
+    """In this step nothing is clipped, and no pixel's codes are longer as a vector than `longest`.
 
-    So nothing is clipped, and by the Cauchy-Schwarz inequality a sum of products has a bound.
+    By the Cauchy-Schwarz inequality, a sum of their products then has a bound.
     """
+    axes, factor = [] if by_pixel else [1, 2], 1 / before_rounding(longest, x.shape[0])
     if narrow:
         rows = compute(Across("extent", by_rows=True), (1, x.shape[1], 1), narrowed(x))
-        length = (reduce_node(rows, [1], "max") + _LEAST) * math.sqrt(x.shape[0])
-    else:
-        squares = reduce_node(reduce_node(x, [0], "squares"), [] if by_pixel else [1, 2], "max")
-        length = apply("Sqrt", squares + _LEAST)
-    return length * (1 / longest_codes(x.shape[0]))
+        return (reduce_node(rows, [1], "max") + _LEAST) * (factor * math.sqrt(x.shape[0]))
+    squares = reduce_node(reduce_node(x, [0], "squares"), axes, "max")
+    unit = apply("Sqrt", squares + _LEAST) * factor
+    if longest > SHORTS.high:
+        extent = reduce_node(reduce_node(x, [0], "extent"), axes, "max")
+        unit = apply("Max", unit, extent * (1 / before_rounding(SHORTS.high, 1)))
+    return unit
 
 
-def longest_codes(channels: int) -> float:
-    """Before rounding, which can lengthen them."""
-    return 0.999 * SHORTS.high - math.sqrt(channels) / 2
+def longest_codes(taps: int, slack: float) -> float:
+    """The length that leaves inputs and weights equally exact, if inputs have so much slack."""
+    return math.sqrt(SHORTS.largest_sum * slack / taps)
 
 
-def shorts_by_length(x: Node, unit: Node, narrow: bool) -> Coded:
-    return Coded(_in_units(narrowed(x) if narrow else x, unit, SHORTS, 0, narrow), np.ones(1), unit)
+def before_rounding(length: float, channels: int) -> float:
+    return 0.999 * length - math.sqrt(channels) / 2
+
+
+def shorts_by_length(x: Node, taps: int, by_pixel: bool, narrow: bool) -> Coded:
+    longest = min(SHORTS.high, longest_codes(taps, SLACK))
+    unit, floats = short_unit(x, longest, by_pixel, narrow), narrowed(x) if narrow else x
+    return Coded(_in_units(floats, unit, SHORTS, 0, narrow), np.ones(1), unit, longest)
 
 
 def narrowed(x: Node) -> Node:

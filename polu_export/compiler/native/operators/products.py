@@ -117,12 +117,12 @@ class Convolver:
         x = self._input(layer, precision)
         if precision is SHORTS:
             flat, taps = kernel.reshape(len(kernel), -1), math.prod(layer.window.taps)
-            bound = SHORTS.high * math.sqrt(taps) if x.unit else SHORTS.largest_code(flat.shape[1])
+            bound = x.longest * math.sqrt(taps) if x.unit else SHORTS.largest_code(flat.shape[1])
             rounded, step = round_to_shorts(flat, bound, by_length=bool(x.unit))
             kernel, step = rounded.reshape(kernel.shape), step * x.scale
         else:
             assert self.integers
-            found = self.integers.rounded(layer.linear, x.scale)
+            found = self.integers.rounded(layer.linear, x.scale, keep_bias=layer.adapts)
             kernel, step, bias = found.weights.reshape(kernel.shape), found.step, found.bias
         if self.integers:
             most = self._largest_unit(layer, x)
@@ -143,20 +143,17 @@ class Convolver:
         factors, scales, unit = [], [], None
         if precision is SHORTS:
             growth, exact = np.abs(np.kron(b, b)).sum(axis=1), weights
-            if layer.adapts:
-                unit, largest, units = codes.short_unit(layer.x, False, False), SHORTS.high, growth
+            if layer.adapts:  # A term is seldom half as large as its growth allows.
+                largest, bound = SHORTS.high, codes.longest_codes(1, 2 * codes.SLACK)
+                unit, units = codes.short_unit(layer.x, bound), growth
             else:  # No input within the range is clipped.
-                largest = SHORTS.largest_code(depth)
+                largest = bound = SHORTS.largest_code(depth)
                 units = growth * self._extent(layer) / largest
-            weights, steps = round_to_shorts(weights, largest, by_length=layer.adapts)
+            weights, steps = round_to_shorts(weights, bound, by_length=layer.adapts)
             if self.integers:  # Each term's rounding of inputs and of weights, and its share.
-                most, power = (
-                    self._largest_unit(layer, Coded(layer.x, units, unit)),
-                    self._range(layer).peak,
-                )
-                terms = (units * most) ** 2 * np.square(exact).sum(2) + (
-                    steps * growth
-                ) ** 2 * power.sum()
+                most = self._largest_unit(layer, Coded(layer.x, units, unit, largest))
+                of_weights = (steps * growth) ** 2 * self._range(layer).peak.sum()
+                terms = (units * most) ** 2 * np.square(exact).sum(2) + of_weights
                 noise = np.sqrt(terms @ np.square(np.kron(a, a)).max(0) / 12)
                 self.noise[layer.linear.name] = layer.linear.spread(noise)
             factors = [
@@ -174,7 +171,7 @@ class Convolver:
     def _input(self, layer: _Layer, precision: Precision) -> Coded:
         """Layers that agree share one copy."""
         largest = min(precision.high, SHORTS.largest_code(layer.kernel[0].size))
-        form = layer.is_pointwise if layer.adapts else largest
+        form = (layer.is_pointwise, layer.window.taps) if layer.adapts else largest
         if (key := (layer.x, precision, layer.adapts, form, layer.narrow)) not in self._coded:
             self._coded[key] = self._new_input(layer, precision, largest)
             self._first_readers[self._coded[key].node] = layer.linear
@@ -183,9 +180,8 @@ class Convolver:
     def _new_input(self, layer: _Layer, precision: Precision, largest: float) -> Coded:
         x, linear, narrow = layer.x, layer.linear, layer.narrow
         if precision is SHORTS and layer.adapts:
-            return codes.shorts_by_length(
-                x, codes.short_unit(x, layer.is_pointwise, narrow), narrow
-            )
+            taps = math.prod(layer.window.taps)
+            return codes.shorts_by_length(x, taps, layer.is_pointwise, narrow)
         if precision is SHORTS:
             scale = np.array([_HEADROOM * self._extent(layer) / largest])
             self._note_codes(linear, scale)  # The gate may see this value only as these codes.
@@ -211,9 +207,8 @@ class Convolver:
             return 1.0
         if x.node.zero:
             return float((extents / x.scale).max()) / (x.node.zero - 1)
-        return float(
-            extents.max() * math.sqrt(len(extents)) if layer.narrow else np.linalg.norm(extents)
-        ) / codes.longest_codes(len(extents))
+        length = np.linalg.norm(np.full_like(extents, extents.max()) if layer.narrow else extents)
+        return float(length) / codes.before_rounding(x.longest, len(extents))
 
     def _range(self, layer: _Layer) -> Range:
         assert self.integers

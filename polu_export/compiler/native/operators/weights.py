@@ -1,9 +1,11 @@
 """Weights in the order in which kernels read them, and in 16 bits."""
 
+import math
+
 import numpy as np
 
 from polu_export.compiler.native.precisions import SHORTS, Precision
-from polu_export.compiler.native.specs import LANES, round_up
+from polu_export.compiler.native.specs import LANES, Pair, round_up
 from polu_export.util.arrays import Array
 
 
@@ -15,16 +17,20 @@ def pack(weights: Array, precision: Precision) -> Array:
     return split.transpose(0, 2, 3, 1, 4).astype(precision.weight)
 
 
-def merge_groups(kernel: Array, groups: int) -> tuple[Array, int]:
-    """Join groups, with zeros between them, until each has whole vectors of outputs."""
+def merge_groups(kernel: Array, groups: int) -> tuple[Array, Pair | None]:
+    """Join groups, with zeros between them, until each has whole vectors of outputs.
+
+    Also gives each one's outputs and inputs, if there are several. A last one that has fewer reads
+    as many inputs as the others, and so starts earlier.
+    """
     size, depth = len(kernel) // groups, kernel.shape[1]
-    fitting = (n for n in range(1, groups) if groups % n == 0 and n * size % LANES == 0)
-    joined = next(fitting, groups)
+    joined = min(groups, LANES // math.gcd(LANES, size))
     merged = np.zeros((len(kernel), joined * depth, *kernel.shape[2:]), kernel.dtype)
     for group in range(groups):
-        rows, first = slice(group * size, (group + 1) * size), group % joined * depth
+        first = (group - min(group // joined * joined, groups - joined)) * depth
+        rows = slice(group * size, (group + 1) * size)
         merged[rows, first : first + depth] = kernel[rows]
-    return merged, groups // joined
+    return merged, (joined * size, joined * depth) if joined < groups else None
 
 
 def round_to_shorts(weights: Array, bound: float, by_length: bool = False) -> tuple[Array, Array]:
