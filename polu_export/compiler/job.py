@@ -13,6 +13,7 @@ from polu_export.compiler.budget import Budget
 from polu_export.compiler.calibrate import Place, Range
 from polu_export.compiler.fast import make_fast
 from polu_export.compiler.options import CompileOptions
+from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.graph.operators import is_quantized
 from polu_export.graph.protos import FLOAT_INPUT
 from polu_export.graph.tools import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, literal, serialize
@@ -43,8 +44,9 @@ class Job:
     ranges: dict[Place, Range] = field(default_factory=dict)  # of `model`'s values, on those images
 
     def keep(self, ranges: Mapping[Place, Range]) -> None:
-        """For the next builder. Values that a rewrite has added may have other names there."""
-        own = {INPUT, *(value.name for node in self.model.graph for value in node.outputs)}
+        """For the next builder. Only a layer's name means the same in every rewritten graph."""
+        layers = decode_layers(self.model.metadata_props.get(LAYERS_KEY, "[]"))
+        own = {INPUT, *(layer.name for layer in layers)}
         self.ranges |= {place: seen for place, seen in ranges.items() if place[0] in own}
 
     def finish(self, model: ir.Model) -> bytes:

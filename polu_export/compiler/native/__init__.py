@@ -1,8 +1,9 @@
 """From `model.onnx` to a shared library.
 
 `reading` turns each ONNX operator into `nodes`, by the table in `operators`. `fusion` groups the
-nodes into steps, and `program` gives each step its memory and its kernel. A kernel is one of the
-`cores` with an element-wise tail. `kernels` compiles it with Halide, and `linking` joins them all.
+nodes, `bands` divides large ones by rows, and `program` gives each step its memory and its kernel.
+A kernel is one of the `cores` with an element-wise tail. `kernels` compiles it with Halide, and
+`linking` joins them all.
 """
 
 from importlib.util import find_spec

@@ -46,8 +46,7 @@ def plan_runs(groups: Sequence[Group]) -> list[Run]:
         near = next(i for i in range(last + 1) if any(group.result in g.reads for g in runs[i]))
         for end in (last, near):
             joined = [each for run in runs[first : end + 1] for each in run]
-            can = groups[-1] not in joined and all(map(_has_rows, joined))
-            if can and _kept(joined) <= _ROOM:
+            if groups[-1] not in joined and _can_take_turns(joined) and _kept(joined) <= _ROOM:
                 runs[first : end + 1] = [joined]
                 break
     return [_divide(run, groups) for run in runs]
@@ -65,15 +64,22 @@ def reads(group: Group, rows: range) -> Iterator[tuple[Node, range]]:
     yield from ((x, rows) for x in beside if x.shape[1] > 1)
 
 
-def _has_rows(group: Group) -> bool:
-    core = group.core and group.core.core
-    return group.result.shape[1] >= 2 * _LEAST_ROWS and (not core or bool(core.band(range(1))))
+def _can_take_turns(groups: Sequence[Group]) -> bool:
+    cores = (group.core.core for group in groups if group.core and group.core.core)
+    return (
+        all(group.result.shape[1] >= 2 * _LEAST_ROWS for group in groups)
+        and all(core.band(range(1)) for core in cores)
+        and _read_whole(groups).isdisjoint(group.result for group in groups)
+    )
+
+
+def _read_whole(groups: Sequence[Group]) -> set[Node]:
+    return {x for group in groups for x in group.reads - dict(reads(group, range(1))).keys()}
 
 
 def _kept(groups: Sequence[Group]) -> int:
     """The bytes that every band reads."""
-    banded = {x for group in groups for x, _ in reads(group, range(1))}
-    return sum(map(size_of, {x for group in groups for x in group.reads} - banded))
+    return sum(map(size_of, _read_whole(groups)))
 
 
 def _divide(groups: list[Group], every: Sequence[Group]) -> Run:

@@ -67,6 +67,13 @@ def test_a_large_tensor_passes_in_bands():
     assert program_of(parse(body, (3, 112, 112), **kernels)).workspace.size < 96 * 112 * 112 * 4 / 4
 
 
+def test_computed_weights_are_whole_before_they_are_read():
+    body = "a = Conv(x, up) p = GlobalAveragePool(a) b = Mul(p, a) c = Conv(b, w) y = Relu(c)"
+    model = parse(body, (3, 24, 24), up=normal(368, 3, 1, 1), w=normal(368, 368, 1, 1))
+    shapes = [step.kernel.output.shape for step in program_of(model).steps]
+    assert (16, 23, 368) in shapes
+
+
 def touched(placed, border):
     """The workspace's bytes in a tensor and in this much of its border."""
     (channels, *sides), (_, *strides) = placed.layout.shape, placed.layout.strides

@@ -226,17 +226,11 @@ def _product(layer: _Layer, precision: Precision, x: Node, kernel: Array) -> Nod
     rows = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), math.prod(window.taps), -1)
     core = Product(window, round_up(rows.shape[2], precision.pack), groups, precision=precision)
     weights, work = pack(rows, precision), math.prod(layer.shape) * layer.kernel[0].size
-    gates = [x for x in x.inputs if x.shape == (rows.shape[2], 1, 1) and x.kind != CONSTANT]
-    if (
-        x.kind == "Mul"
-        and len(gates) == 1
-        and rows.shape[1] == 1
-        and len(kernel) < math.prod(x.shape[1:])
-    ):
-        # A gate for each channel multiplies the weights, which are fewer than the values.
-        ungated = next(node for node in x.inputs if node is not gates[0])
-        if ungated.shape == x.shape:
-            gate = gathered(gates[0], np.arange(x.shape[0]).reshape(1, -1, 1))
+    # A gate for each channel multiplies the weights instead, where they are fewer than the values.
+    if x.kind == "Mul" and rows.shape[1:] == (1, x.shape[0]) and len(rows) < math.prod(x.shape[1:]):
+        gate, values = sorted(x.inputs, key=lambda node: math.prod(node.shape))
+        if (gate.shape, values.shape) == ((x.shape[0], 1, 1), x.shape) and gate.kind != CONSTANT:
+            gate = gathered(gate, np.arange(x.shape[0]).reshape(1, -1, 1))
             gated = fixed(weights[:, 0, :, :, 0].transpose(2, 0, 1)) * gate
-            return compute(core, layer.shape, ungated, gated, work=work)
+            return compute(core, layer.shape, values, gated, work=work)
     return compute(core, layer.shape, x, packed(weights), work=work)
