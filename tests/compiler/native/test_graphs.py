@@ -259,6 +259,15 @@ def test_groups_that_do_not_fill_their_last_vector(groups, outputs, inputs):
     assert relative_error(Library(native_library(model), 1)(x), run(model, x)) < 1e-6
 
 
+def test_shuffles_of_pixels_and_lists_of_places():
+    body = """a = DepthToSpace<blocksize=2>(x) b = SpaceToDepth<blocksize=3>(a)
+        c = DepthToSpace<blocksize=3, mode="CRD">(b) d = Transpose<perm=[2,3,0,1]>(c)
+        e = GatherND(d, places) y = Transpose<perm=[2,3,0,1]>(e)"""
+    places, x = np.random.default_rng(0).integers(-6, 6, (5, 4, 2)), normal(1, 8, 3, 6)
+    model = parse(body, x.shape[1:], places=places)
+    np.testing.assert_array_equal(Library(native_library(model), 1)(x), run(model, x))
+
+
 def test_a_convolution_of_one_axis_in_integers():
     model, x = parse("c = Conv(x, w) y = Relu(c)", (8, 20), w=normal(16, 8, 3)), normal(4, 8, 20)
     found = Library(native_library(model, [x]), 1)(x)

@@ -32,6 +32,33 @@ def gather(site: Site) -> View:
     return View(site.x.node, site.x.places.take(indices, axis))
 
 
+def gather_nd(site: Site) -> View:
+    if site.node.attributes.get_int("batch_dims"):
+        raise NotImplementedError("with batch axes")
+    indices = np.moveaxis(np.asarray(site.settings(1)[0]), -1, 0)
+    return View(site.x.node, site.x.places[tuple(indices)])
+
+
+def depth_to_space(site: Site) -> View:
+    (batch, _, height, width), given = site.x.places.shape, site.node.attributes
+    side = given["blocksize"].as_int()
+    if given.get_string("mode", "DCR") == "DCR":
+        blocks = site.x.places.reshape(batch, side, side, -1, height, width).transpose(
+            0, 3, 4, 1, 5, 2
+        )
+    else:
+        blocks = site.x.places.reshape(batch, -1, side, side, height, width).transpose(
+            0, 1, 4, 2, 5, 3
+        )
+    return View(site.x.node, blocks.reshape(site.dims))
+
+
+def space_to_depth(site: Site) -> View:
+    (batch, _, height, width), side = site.dims, site.node.attributes["blocksize"].as_int()
+    blocks = site.x.places.reshape(batch, -1, height, side, width, side)
+    return View(site.x.node, blocks.transpose(0, 3, 5, 1, 2, 4).reshape(site.dims))
+
+
 def cut(site: Site) -> View:
     starts, ends, axes, steps = site.settings(4)
     assert starts is not None and ends is not None
