@@ -130,6 +130,8 @@ class Rivals:
         }
         if precision != "int8":
             config["INFERENCE_PRECISION_HINT"] = {"float32": "f32"}.get(precision, precision)
+        elif "ONEDNN_MAX_CPU_ISA" in os.environ:  # Or its other layers would ask for bfloat16.
+            config["INFERENCE_PRECISION_HINT"] = "f32"
         compiled = ov.Core().compile_model(model, "CPU", config)
         if mode == "latency":
             request = compiled.create_infer_request()
