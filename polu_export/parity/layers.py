@@ -6,9 +6,8 @@ activation is compared a second time with all its channels below zero, which tes
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from string import ascii_lowercase
-from typing import cast
 
 import numpy as np
 
@@ -46,16 +45,22 @@ def judge_layers(
     """
     if reference.names is not None:
         file.keep(reference.names)
-    with closing(Shelf()) as shelf:
-        sizes = {name: size * len(x) for name, size in file.sizes().items()}
-        parts, actual = list(groups(sizes, _HELD_VALUES)), cast(Values, shelf)
-        for names in parts:
-            if len(parts) == 1:
-                actual = file.read(encoded, names)
-            else:
-                shelf.update(file.read(encoded, names))
+    with _read_layers(file, encoded) as actual:
         results = _judge(file, actual, encoded, x, reference, allowances, weight_error)
         return results, {name: value.shape for name, value in actual.items()}
+
+
+@contextmanager
+def _read_layers(file: Exposed, encoded: Array) -> Iterator[Values]:
+    sizes = {name: size * len(encoded) for name, size in file.sizes().items()}
+    parts = list(groups(sizes, _HELD_VALUES))
+    if len(parts) == 1:
+        yield file.read(encoded, file.held)
+        return
+    with closing(Shelf()) as shelf:
+        for names in parts:
+            shelf.update(file.read(encoded, names))
+        yield shelf
 
 
 def _judge(

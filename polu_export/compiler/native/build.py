@@ -41,8 +41,7 @@ class Builder:
 
     def calibrate(self, batches: Iterable[Floats], extremes: Iterable[Floats] = ()) -> None:
         """From now on, products are in integers."""
-        singly = ((x[None] for batch in some for x in batch) for some in (batches, extremes))
-        usual, rare = singly
+        usual, rare = ((x[None] for batch in some for x in batch) for some in (batches, extremes))
         self.integers = Integers(calibrate(self.model, (), usual, rare, self.job.ranges))
 
     def read(self, spared: Collection[str] = ()) -> tuple[Node, Convolver, Reading]:

@@ -105,6 +105,20 @@ class Core(ABC):
 
 
 @dataclass(frozen=True)
+class Windowed(Core):
+    """A core that slides a window over its first input."""
+
+    window: Sliding
+
+    def reach(self, source: Shape) -> Border:
+        return self.window.before, self.window.after
+
+    def band(self, rows: range) -> tuple[Core, range]:
+        window, needed = self.window.band(rows)
+        return replace(self, window=window), needed
+
+
+@dataclass(frozen=True)
 class Power:
     """How a PoLU is computed."""
 

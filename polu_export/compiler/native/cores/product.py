@@ -1,7 +1,7 @@
 """Convolutions and dense layers, the direct way."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import halide as hl
 
@@ -10,25 +10,20 @@ from polu_export.compiler.native.kernels.sketch import Sketch, b
 from polu_export.compiler.native.kernels.sums import by_tiles, multiply, spare_registers
 from polu_export.compiler.native.kernels.tiles import choose_tile
 from polu_export.compiler.native.kernels.walks import Input, Walk, xo, yo
-from polu_export.compiler.native.specs import Border, Core, Pair, Shape, Sliding
+from polu_export.compiler.native.specs import Pair, Sliding, Windowed
 
 _MANY_PIXELS = 1000
 
 
 @dataclass(frozen=True)
-class Product(Core):
-    """Buffers: the input, and the weights as `weights.pack` orders them."""
+class Product(Windowed):
+    """Buffers: the input, and the weights as `weights.pack` orders them.
 
-    window: Sliding  # Its taps may be fewer than the layer's, where one run covers a row of them.
+    The window's taps may be fewer than the layer's, where one run covers a row of them.
+    """
+
     depth: int  # how many adjacent elements each tap multiplies
     group: Pair | None = None  # the outputs and inputs of each, as `weights.merge_groups` has them
-
-    def reach(self, source: Shape) -> Border:
-        return self.window.before, self.window.after
-
-    def band(self, rows: range) -> tuple[Core, range]:
-        window, needed = self.window.band(rows)
-        return replace(self, window=window), needed
 
     def define(self, sketch: Sketch) -> None:
         source, (channels, height, width) = sketch.buffers[0], sketch.shape

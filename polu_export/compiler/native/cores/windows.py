@@ -9,24 +9,19 @@ from polu_export.compiler.native.kernels.sketch import Sketch, b
 from polu_export.compiler.native.kernels.sums import Sum, by_tiles, fold
 from polu_export.compiler.native.kernels.tiles import map_tile, window_tile
 from polu_export.compiler.native.kernels.walks import TILED, Input, Walk, xo, yo
-from polu_export.compiler.native.specs import NO_BORDER, Border, Core, Shape, Sliding
+from polu_export.compiler.native.specs import NO_BORDER, Border, Shape, Windowed
 
 _WIDEST_SLIDE = 7
 
 
 @dataclass(frozen=True)
-class Depthwise(Core):
+class Depthwise(Windowed):
     """Buffers: the input, and then the weights of each tap or the operand of `first`."""
 
-    window: Sliding
     combine: str  # weigh, add, squares or max
 
     def reach(self, source: Shape) -> Border:
-        return NO_BORDER if self.combine == "max" else (self.window.before, self.window.after)
-
-    def band(self, rows: range) -> tuple[Core, range]:
-        window, needed = self.window.band(rows)
-        return replace(self, window=window), needed
+        return NO_BORDER if self.combine == "max" else super().reach(source)
 
     def define(self, sketch: Sketch) -> None:
         source, (down, across), cpu = sketch.buffers[0], self.window.taps, sketch.cpu

@@ -14,7 +14,7 @@ import halide as hl
 from polu_export.compiler.native.kernels.buffers import TYPES, Buffer, Expr
 from polu_export.compiler.native.kernels.elementwise import apply_tail
 from polu_export.compiler.native.kernels.tiles import Cpu, vector_count
-from polu_export.compiler.native.specs import Kernel
+from polu_export.compiler.native.specs import CACHE, Kernel
 from polu_export.runtime.tracing import Probe
 
 c, b, x, y, lane, vector, task = hl.vars("c b x y lane vector task")
@@ -23,7 +23,7 @@ SHIFT = hl.TailStrategy.ShiftInwards
 LOCAL = hl.MemoryType.Register
 _FEATURES = "no_runtime-no_asserts-no_bounds_query-user_context"
 _SHARED_FROM = 4096  # vector operations: less is not worth waking another thread for
-_CACHED_WEIGHTS = 2**19  # bytes that stay in a core's second-level cache beside its inputs
+_CACHED_WEIGHTS = CACHE // 2  # bytes that stay in a core's second-level cache beside its inputs
 
 
 @dataclass(frozen=True)

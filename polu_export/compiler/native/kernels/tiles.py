@@ -58,20 +58,17 @@ def choose_tile(
 def window_tile(cpu: Cpu, shape: Shape) -> Tile:
     """For a window that slides over each channel: pixels that share most of their loads."""
     rows = 2 if cpu.registers > 16 and shape[1] > 1 else 1
-    return Tile(
-        1,
-        rows,
-        min(
-            range(-(-min(8, shape[2]) // 2), min(8, shape[2]) + 1),
-            key=lambda n: -(-shape[2] // n) * (n + 1),
-        ),
-    )
+    return Tile(1, rows, _columns(shape[2], 8))
 
 
 def map_tile(cpu: Cpu, shape: Shape, columns: int = 1) -> Tile:
     """For work that shares nothing between channels: enough vectors to overlap their latencies."""
     count = vector_count(cpu, shape[0])
     vectors = max(n for n in range(1, 6 if cpu.registers > 16 else 4) if count % n == 0)
-    most = max(1, min(columns, shape[2], (cpu.registers * 5 // 8) // vectors))
-    fitting = range(-(-most // 2), most + 1)
-    return Tile(vectors, 1, min(fitting, key=lambda n: -(-shape[2] // n) * (n + 1)))
+    return Tile(vectors, 1, _columns(shape[2], min(columns, cpu.registers * 5 // 8 // vectors)))
+
+
+def _columns(width: int, most: int) -> int:
+    """Between `most` and half of it: the number that wastes least at the edge."""
+    most = max(1, min(most, width))
+    return min(range(-(-most // 2), most + 1), key=lambda n: -(-width // n) * (n + 1))
