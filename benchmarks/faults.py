@@ -138,12 +138,12 @@ def seed_fault(package: Path, name: str, fault: Fault, seed: int) -> str:
     model = ir.load(package / (name if artifact.key in ("onnx", "int8") else "model.onnx"))
     layer = fault(model.graph, np.random.default_rng(seed))
     ir.passes.common.NameFixPass()(model)
-    if artifact.format.is_code:
+    if artifact.system:
         opened = open_package(package)
-        with open_builder(Job(model, opened.manifest.contract), artifact) as builder:
-            if artifact.lossy:
-                builder.calibrate([load_record(opened).goldens[artifact.key][MAIN].inputs])
-            (package / name).write_bytes(builder.library())
+        builder = open_builder(Job(model, opened.manifest.contract), artifact)
+        if artifact.lossy:
+            builder.calibrate([load_record(opened).goldens[artifact.key][MAIN].inputs])
+        (package / name).write_bytes(builder.library())
     else:
         ir.save(make_fast(model) if artifact.key == "fast" else model, package / name)
     reseal(package, name)

@@ -75,10 +75,10 @@ class Field:
             return self.job.fast
         if name == INT8:
             return self.job.finish(build_int8(*prepare(self.job.model, self.inputs[:, None]))[0])
-        with open_builder(self.job, find(name)) as builder:
-            if name == NATIVE_INT:
-                builder.calibrate([self.inputs])
-            return builder.library()
+        builder = open_builder(self.job, find(name))
+        if builder.artifact.needs_data:
+            builder.calibrate([self.inputs])
+        return builder.library()
 
     def entries(self, threads: int, batch: int) -> Iterator[Entry]:
         files = {

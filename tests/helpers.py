@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from PIL import Image
 
 from polu_export.compiler.job import Job
 from polu_export.compiler.native.build import open_builder
+from polu_export.compiler.options import CompileOptions
 from polu_export.data.open import DataSource
 from polu_export.data.transform import Transform
 from polu_export.frontend.passes import canonicalize
@@ -53,22 +53,20 @@ def run(model, x, level="all"):
     return Session(serialize(model), level=level)(np.asarray(x, np.float32))
 
 
-@contextmanager
-def native_builder(model, calibration=None, key="native"):
+def native_builder(model, calibration=None, key="native", target=None):
     """In integers, if there are batches to calibrate on."""
     model.graph.inputs[0].name = "input"
     shape = tuple(model.graph.inputs[0].shape[1:])
     output = run(model, np.ones((1, *shape))).shape[1:]
     contract = Contract(shape=shape, unit_range=False, output_shape=output, task="features")
-    with open_builder(Job(model, contract), find(key)) as builder:
-        if calibration:
-            builder.calibrate(calibration)
-        yield builder
+    builder = open_builder(Job(model, contract, CompileOptions(target=target)), find(key))
+    if calibration:
+        builder.calibrate(calibration)
+    return builder
 
 
 def native_library(model, calibration=None, key="native"):
-    with native_builder(model, calibration, key) as builder:
-        return builder.library()
+    return native_builder(model, calibration, key).library()
 
 
 def needs(program):
@@ -79,6 +77,17 @@ def needs(program):
 
 def op_types(model):
     return [node.op_type for node in model.graph]
+
+
+def turned_jpeg(path, orientation, size=(45, 70)):
+    """A photo with a slope of colour, so that any wrong turn changes its answer."""
+    rows, columns = np.indices(size) / np.reshape(size, (2, 1, 1))
+    pixels = np.dstack([rows, columns, rows * columns]) * 200
+    pixels += np.random.default_rng(0).integers(0, 55, pixels.shape)
+    exif = Image.Exif()
+    exif[0x112], exif.endian = orientation, "<>"[orientation % 2]
+    Image.fromarray(pixels.astype(np.uint8)).save(path, exif=exif)
+    return path
 
 
 def normal(*shape, seed=0):

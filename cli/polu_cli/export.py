@@ -12,14 +12,14 @@ from polu_export.api.options import ExportOptions
 from polu_export.compiler.options import CompileOptions
 from polu_export.data.options import DataOptions
 from polu_export.frontend.hints import Hints
-from polu_export.package.artifacts import ARTIFACTS, FLAGS
+from polu_export.package.artifacts import FLAGS, KINDS
 from polu_export.util.progress import logged
 
 
 def _format(flag: str) -> options.Decorator:
     writes = [
         a.name + "".join(f" with --{other}" for other in a.flags if other != flag)
-        for a in ARTIFACTS
+        for a in KINDS
         if flag in a.flags
     ]
     needs = " Needs --data." * FLAGS[flag].needs_data

@@ -41,7 +41,7 @@ def reference_from(model: Model, hints: Hints, package: Package) -> Reference:
     if (shape := source.facts.shape or ()) != contract.shape:
         found = f"takes {list(contract.shape)}, and the checkpoint {list(shape)}"
         raise MismatchError(f"the package {found}")
-    traced = trace(adapt(source), contract.dynamic_size, contract.dtype)
+    traced = trace(adapt(source), contract.dynamic_size, contract.form)
     if difference := describe_differences(
         contract, _comparable(traced.contract, manifest), "the checkpoint"
     ):

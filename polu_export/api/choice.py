@@ -1,8 +1,10 @@
 """Which files of a package a command runs."""
 
+from importlib.util import find_spec
+
 from polu_export.api.options import FileChoice
 from polu_export.errors import PoluError
-from polu_export.package.artifacts import Artifact
+from polu_export.package.artifacts import MODULE, Artifact
 from polu_export.package.read import Package
 
 
@@ -17,4 +19,6 @@ def choose_files(package: Package, choice: FileChoice) -> tuple[list[Artifact], 
     for artifact in held:
         if artifact.format.is_code and artifact not in wanted and not named:
             skipped[artifact.name] = "it is code; pass --native to run it"
-    return wanted, skipped
+        elif artifact.format is MODULE and not named and not find_spec("wasmtime"):
+            skipped[artifact.name] = "it needs wasmtime, which is not installed"
+    return [artifact for artifact in wanted if artifact.name not in skipped], skipped

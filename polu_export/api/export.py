@@ -32,9 +32,11 @@ from polu_export.graph.layers import VARIANT_KEY, Noise
 from polu_export.graph.operators import is_standard
 from polu_export.package import triton
 from polu_export.package.artifacts import FAST, FLAGS, ONNX, PLAIN, Artifact, chosen
+from polu_export.package.example import example_files
 from polu_export.package.manifest import GOLDEN, MANIFEST, README, File, Manifest
 from polu_export.package.readme import package_readme
 from polu_export.package.results import LossyResult, Report
+from polu_export.package.targets import TARGETS, chosen_target, host_target
 from polu_export.package.write import listed_files, staged
 from polu_export.parity.gate import Gate, make_real
 from polu_export.parity.golden import (
@@ -47,7 +49,7 @@ from polu_export.parity.golden import (
 )
 from polu_export.runtime.backends import CPU
 from polu_export.runtime.backends.onnx import Session
-from polu_export.runtime.engine import open_engine
+from polu_export.runtime.engine import find_backend, open_engine
 from polu_export.runtime.evaluate import top_classes
 from polu_export.util.arrays import Array
 from polu_export.util.memory import spilled
@@ -78,13 +80,17 @@ def export(
     hints, in_memory = take(Hints, keywords), not isinstance(options.data, str | os.PathLike | None)
     data = take_data(None if in_memory else options.data, keywords)
     refuse_rest(keywords)
-    artifacts = chosen(flags | set(FAST.flags if options.triton else ()))
+    system = chosen_target(compiling.target).system if "native" in flags else None
+    artifacts = chosen(flags | set(FAST.flags if options.triton else ()), system)
     if compiling.max_drop > 100:
         raise PoluError(f"--max-drop must be 0 to 100 points, not {compiling.max_drop}")
-    if compiling.target and not any(artifact.format.is_code for artifact in artifacts):
+    if compiling.target and not system:
         raise PoluError("--target applies only with --native")
     if idle := flags.difference(*(artifact.flags for artifact in artifacts)):
         raise PoluError(f"--{min(idle)} applies only with --{FLAGS[min(idle)].flags[0]}")
+    if options.input == "picture" and options.dynamic_size:
+        raise PoluError("--input picture resizes each picture to one size: drop --dynamic-size")
+    _require_tools(artifacts, compiling.target)
     builders = {a: pkgutil.resolve_name(f"polu_export.{a.builder}") for a in artifacts}
 
     images = None if in_memory else _open_images(data, artifacts)
@@ -99,8 +105,10 @@ def export(
         if in_memory:
             tensors = read_tensors(options.data, contract.shape, contract.to_pixels, contract.names)
             images = _open_images(tensors, artifacts)
-        if traced.reference.quantized and any(a.lossy or a.format.is_code for a in artifacts):
-            raise PoluError("the source is quantised already: drop --int8, --fp16 and --native")
+        if traced.reference.quantized and any(a.lossy or a.system for a in artifacts):
+            raise PoluError(
+                "the source is quantised already: drop --int8, --fp16, --native and --wasm"
+            )
         job = SourceJob(traced.canonical.model, contract, compiling, source=opened)
         if images and any(artifact.lossy for artifact in artifacts):
             job.budget = Budget(
@@ -115,6 +123,16 @@ def export(
     if dropped := sorted(before - manifest.files.keys()):
         warn(f"Removed {', '.join(dropped)}, which only the earlier package in {out_dir} had.")
     return manifest
+
+
+def _require_tools(artifacts: Sequence[Artifact], target: str | None) -> None:
+    """What the gate will need is named before the work."""
+    for artifact in artifacts:
+        find_backend(artifact, "install polu-export[native]")
+    if target and TARGETS[target] is not host_target():
+        from polu_export.compiler.native.emulation import find_emulator
+
+        find_emulator(TARGETS[target])
 
 
 def _open_images(
@@ -137,10 +155,12 @@ def _require_fitting(traced: Traced, options: ExportOptions, hints: Hints) -> No
     variant = traced.canonical.model.metadata_props.get(VARIANT_KEY)
     if hints.variant not in (None, variant):
         raise PoluError(f"--variant is {hints.variant}, but the network has {variant or 'no'} PoLU")
-    if options.input == "uint8" or options.data is not None:
+    if options.input != "float32" or options.data is not None:
         traced.contract.for_pictures()
-    if options.input == "uint8" and len(traced.contract.shape) != 3:
-        raise PoluError("--input uint8 needs a network whose input has an axis for its channels")
+    if options.input != "float32" and len(traced.contract.shape) != 3:
+        raise PoluError(
+            f"--input {options.input} needs a network whose input has an axis for its channels"
+        )
 
 
 def _is_standard(source: Source) -> bool:
@@ -202,6 +222,7 @@ class _Writer:
         variant = job.model.metadata_props.get(VARIANT_KEY)
         readme = package_readme([*self.held_to], job.contract, variant is not None)
         self._write({GOLDEN: record, README: readme.encode()})
+        self._write(example_files(job.contract, traced.reference.run))
         manifest = Manifest(
             written_with=versions(),
             source=job.source.origin,

@@ -4,18 +4,20 @@ import os
 from dataclasses import dataclass
 from typing import get_args
 
-from polu_export.package.artifacts import ARTIFACTS, Form
+from polu_export.package.artifacts import KINDS, Input
 from polu_export.util.options import flag, switch
 
-KEYS = ", ".join(artifact.key for artifact in ARTIFACTS)
+KEYS = ", ".join(artifact.key for artifact in KINDS)
 _Data = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class ExportOptions:
     data: _Data = flag("Real images, for parity and lossy files. None is stored.", metavar="PATH")
-    input: Form = flag(
-        "What the files take; uint8 is channels last.", default="float32", choices=get_args(Form)
+    input: Input = flag(
+        "What the files take. uint8 is channels last, and picture is that at any size.",
+        default="float32",
+        choices=get_args(Input),
     )
     dynamic_size: bool = switch("Leave height and width free in the ONNX files.")
     triton: bool = switch("Also write a Triton model repository.")

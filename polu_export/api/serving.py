@@ -37,11 +37,11 @@ def advice(manifest: Manifest, times: dict[str, float]) -> str:
     best = min(held, key=lambda a: times.get(a.name, 0) * _NOISE ** ((a is not FAST) + a.lossy))
     text = f"Serve {best.name}" + f" (--file {best.key})" * (best is not FAST and len(held) > 1)
     portable = [a for a in held if a.format is ONNX]
-    if best.format.is_code and portable:
+    if best.system and portable:
         text += f", or on onnxruntime {min(portable, key=lambda a: times.get(a.name, 0)).name}"
     missing = {
         "native": "--native is usually faster",
         "int8": "--int8 --data PATH is smaller and usually faster",
     }
-    more = [tip for key, tip in missing.items() if find(key) not in manifest.artifacts]
+    more = [tip for key, tip in missing.items() if not find(key, manifest.artifacts)]
     return f"{text}." + f" Exporting with {', and with '.join(more)}." * bool(more)

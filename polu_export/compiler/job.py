@@ -1,25 +1,24 @@
 """What a builder is given and what it gives, and the two plainest builders."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from onnxscript import TapeBuilder
 
 from polu_export.compiler.budget import Budget
 from polu_export.compiler.calibrate import Place, Range
 from polu_export.compiler.fast import make_fast
+from polu_export.compiler.inputs import take_bytes, take_pictures
 from polu_export.compiler.options import CompileOptions
 from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.graph.operators import is_quantized
-from polu_export.graph.protos import FLOAT_INPUT
-from polu_export.graph.tools import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, literal, serialize
+from polu_export.graph.tools import serialize
 from polu_export.package.artifacts import Artifact
 from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.package.results import LossyResult
+from polu_export.runtime.engine import open_engine
 from polu_export.util.arrays import INPUT, Array, Runner
 
 
@@ -30,7 +29,7 @@ class Built:
     noise: dict[str, Array] | None = None  # the most that its rounding steps give each layer
     companions: dict[str, bytes] = field(default_factory=dict)
     # For a file that this machine cannot run: the same program for this machine, which the gate
-    # runs in its place, and a slow way to run the file itself.
+    # runs in its place, and a slower way to run each variant of the file itself.
     stand_in: bytes | None = None
     emulated: Runner | None = None
 
@@ -56,8 +55,22 @@ class Job:
         if not self.contract.dynamic_size:  # A view may hide these sizes from shape inference.
             model.graph.outputs[0].shape = ir.Shape(["batch", *self.contract.output_shape])
         if self.contract.dtype == "uint8":
-            _take_bytes(model.graph)
+            take_bytes(model.graph)
+        if self.contract.resizes:
+            take_pictures(model, self.contract)
         return serialize(model)
+
+    def judged(self, artifact: Artifact, built: Built) -> Built:
+        """With its accuracy, if it is lossy and there are pictures."""
+        if self.budget is None or not artifact.lossy:
+            return built
+        result = self.budget.judge(open_engine(artifact, built.stand_in or built.content))
+        return replace(built, accuracy=self.budget.require(artifact.key, result))
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for all of a package's files, and for no other network's."""
+        return hashlib.sha256(self.finish(self.model)).hexdigest()[:16]
 
     @cached_property
     def fast(self) -> bytes:
@@ -72,18 +85,3 @@ def build_plain(job: Job, artifact: Artifact) -> Built:
 
 def build_fast(job: Job, artifact: Artifact) -> Built:
     return Built(job.fast)
-
-
-def _take_bytes(graph: ir.Graph) -> None:
-    op: Any = TapeBuilder()
-    floats = graph.inputs[0]
-    assert floats.shape
-    pixels = ir.val(INPUT, ir.DataType.UINT8, ir.Shape([floats.shape[i] for i in TO_CHANNELS_LAST]))
-    moved = op.Cast(op.Transpose(pixels, perm=TO_CHANNELS_FIRST), to=ir.DataType.FLOAT)
-    scaled = op.Div(moved, literal(op, 255, np.float32))
-    for i, node in enumerate(op.nodes):
-        node.name = node.outputs[0].name = f"{INPUT}@{i}"
-    scaled.name = FLOAT_INPUT
-    floats.replace_all_uses_with(scaled)
-    graph.inputs[0] = pixels
-    graph[0].prepend(op.nodes)

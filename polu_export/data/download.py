@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from polu_export.errors import PoluError, one_line
+from polu_export.util.files import cache_folder
 from polu_export.util.progress import progress
 
 HOME = "https://www.cs.toronto.edu/~kriz"
@@ -21,7 +22,7 @@ def fetch(name: str) -> Path:
 
     filename, md5 = ARCHIVES[name]
     base = f"{os.environ.get('POLU_EXPORT_MIRROR', HOME).rstrip('/')}/"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polu-export"
+    cache = cache_folder()
     store = pooch.Pooch(cache, base, {filename: f"md5:{md5}"}, retry_if_failed=RETRIES)
     try:
         with progress(f"Fetching {filename}"):

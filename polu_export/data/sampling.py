@@ -10,10 +10,10 @@ from polu_export.util.arrays import Array
 FILTERS: dict[Interpolation, tuple[int, str]] = {
     "nearest": (1, "INTER_NEAREST"),
     "bilinear": (2, "INTER_LINEAR"),
-    "bicubic": (4, "INTER_CUBIC"),
+    "bicubic": (4, "INTERCUBIC"),
     "lanczos": (8, "INTER_LANCZOS4"),
 }
-_CUBIC = -0.75  # Pillow's is -0.5.
+CUBIC = -0.75  # Pillow's is -0.5.
 
 
 def sample(
@@ -44,8 +44,8 @@ def _taps(before: int, after: int, outputs: Array, count: int) -> tuple[Array, A
     if count == 2:
         weights = 1 - d
     elif count == 4:
-        near = ((_CUBIC + 2) * d - (_CUBIC + 3)) * d**2 + 1
-        weights = np.where(d < 1, near, _CUBIC * (((d - 5) * d + 8) * d - 4))
+        near = ((CUBIC + 2) * d - (CUBIC + 3)) * d**2 + 1
+        weights = np.where(d < 1, near, CUBIC * (((d - 5) * d + 8) * d - 4))
     else:
         weights = np.sinc(d) * np.sinc(d / 4)
     return places.clip(0, before - 1), (weights / weights.sum(1, keepdims=True)).astype(np.float32)

@@ -16,7 +16,7 @@ Pixels = NDArray[np.uint8]  # [3, height, width], or a batch of those
 Size = tuple[int, int]  # height, width
 _Side = Annotated[int, msgspec.Meta(ge=1)]
 MAX_RESIZE = 8192
-_MAX_RESIZED_PIXELS = 2**27
+MAX_RESIZED_PIXELS = 2**27
 
 
 class Transform(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,23 +66,31 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True):
 
     def read(self, picture: Picture, name: str | None = None) -> Pixels:
         image = read_image(picture, name)
-        (height, width), (rows, columns) = self.resize, self.crop
+        height, width = self.resize
         if not self.stretch:
             height, width = (
                 max(height, width * image.height // image.width),
                 max(width, height * image.width // image.height),
             )
-        if height * width > _MAX_RESIZED_PIXELS:
+        if height * width > MAX_RESIZED_PIXELS:
             raise PoluError(f"{name or 'the picture'} is too thin to resize: {image.size}")
-        halve = int if self.round_down else round
-        top, left = halve((height - rows) / 2), halve((width - columns) / 2)
-        window = slice(top, top + rows), slice(left, left + columns)
+        window = self.window((height, width))
         if image.size != (width, height) and not self.antialias:
             pixels = sample(np.asarray(image), (height, width), window, self.interpolation)
             return pixels.transpose(2, 0, 1)
-        if image.size != (width, height):
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        # Pillow rounds after each axis, and its releases differ in their order. This is 13's.
+        lower, narrower = image.height - height, image.width - width
+        half = (image.width, height) if lower > max(0, 2 * narrower) else (width, image.height)
+        for size in (half, (width, height)):
+            if image.size != size:
+                image = image.resize(size, Image.Resampling[self.interpolation.upper()])
         return np.asarray(image)[window].transpose(2, 0, 1)
+
+    def window(self, size: Size) -> tuple[slice, slice]:
+        """The rows and columns that the crop keeps of a picture that has been resized."""
+        (rows, columns), halve = self.crop, int if self.round_down else round
+        top, left = halve((size[0] - rows) / 2), halve((size[1] - columns) / 2)
+        return slice(top, top + rows), slice(left, left + columns)
 
     def describe(self) -> str:
         resize, crop = ("x".join(map(str, size)) for size in (self.resize, self.crop))

@@ -9,7 +9,7 @@ from polu_export.data.synthetic import synthetic_inputs
 from polu_export.errors import PoluError, explained, warn
 from polu_export.frontend.outputs import meaning
 from polu_export.frontend.source import Source
-from polu_export.package.artifacts import Form
+from polu_export.package.artifacts import Input
 from polu_export.package.contract import Contract, Task, Values
 from polu_export.runtime.engine import Engine
 from polu_export.util.arrays import Floats
@@ -19,7 +19,7 @@ def contract_of(
     source: Source,
     run: Engine,
     graph: Callable[[], ir.Graph],
-    dtype: Form = "float32",
+    form: Input = "float32",
     dynamic_size: bool = False,
 ) -> Contract:
     """`graph` is asked for only if the outputs alone leave their meaning open."""
@@ -56,7 +56,8 @@ def contract_of(
     if task == "binary" and names and len(names) == 1:
         names = (f"not {names[0]}", names[0])
     return Contract(
-        dtype=dtype,
+        dtype="uint8" if form == "picture" else form,
+        resizes=form == "picture",
         dynamic_size=dynamic_size,
         shape=facts.shape,
         unit_range=facts.unit_range,

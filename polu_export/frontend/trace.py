@@ -10,7 +10,7 @@ from polu_export.frontend.passes import Canonical
 from polu_export.frontend.source import Source
 from polu_export.graph.operators import is_quantized
 from polu_export.graph.tools import item_shape
-from polu_export.package.artifacts import Form
+from polu_export.package.artifacts import Input
 from polu_export.package.contract import Contract
 from polu_export.parity.reference import Reference
 
@@ -22,11 +22,11 @@ class Traced:
     reference: Reference
 
 
-def trace(source: Source, dynamic_size: bool = False, dtype: Form = "float32") -> Traced:
+def trace(source: Source, dynamic_size: bool = False, form: Input = "float32") -> Traced:
     if dynamic_size and len(shape := source.facts.shape or ()) != 3:
         raise PoluError(f"--dynamic-size is for pictures, not for {list(shape)}")
     run, graph = source.network.engine(), cache(partial(_graph_of, source, dynamic_size))
-    contract = contract_of(source, run, lambda: graph().canonical.model.graph, dtype, dynamic_size)
+    contract = contract_of(source, run, lambda: graph().canonical.model.graph, form, dynamic_size)
     canonical, layers, plain, batch = graph()
     if dynamic_size and item_shape(canonical.model.graph.inputs[0]):
         raise PoluError("the network takes only one size of picture: drop --dynamic-size")

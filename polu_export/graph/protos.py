@@ -13,6 +13,7 @@ from polu_export.util.memory import LARGE
 
 # In a file that takes bytes: the value that a file of floats would take as its input.
 FLOAT_INPUT = f"{INPUT}@float"
+CROP = f"{INPUT}@crop"  # In a file that takes pictures, the same for a file of bytes.
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
@@ -96,6 +97,8 @@ def without_bytes_input(model: onnx.ModelProto) -> None:
     if prologue := needed_nodes(graph, [FLOAT_INPUT]):
         for node in prologue:
             graph.node.remove(node)
+        for value in (value for value in graph.value_info if value.name == CROP):
+            graph.input[0].type.CopyFrom(value.type)
         graph.input[0].name = FLOAT_INPUT
         tensor = graph.input[0].type.tensor_type
         tensor.elem_type = onnx.TensorProto.FLOAT

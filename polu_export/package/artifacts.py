@@ -1,10 +1,14 @@
 """The table of model files: the one place that knows what each file of a package is."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from polu_export.package.targets import LINUX, MACOS, WEB, WINDOWS, System
 
 MAX_DROP = 0.5  # the points of top-1 that a lossy file may lose by default
 Form = Literal["float32", "uint8"]  # what the files take
+Input = Literal[Form, "picture"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Format:
 
 
 ONNX, LIBRARY = Format("onnx", any_size=True), Format("native", is_code=True)
+MODULE = Format("wasm")  # It imports nothing, so it can reach nothing.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,7 @@ class Artifact:
     purpose: str
     builder: str  # a function from a `Job` to a `Built`, below `polu_export`
     format: Format = ONNX
+    system: System | None = None  # set if it is compiled
     companions: tuple[str, ...] = ()  # other files that its builder writes
     # An exact file is held to the source's outputs. A lossy one is held to an accuracy budget when
     # it is exported, and after that to its own recorded outputs.
@@ -36,6 +42,49 @@ class Artifact:
     chunk: int = 2  # how many CIFAR-sized inputs a thread takes at a time, to stay in cache
 
 
+def _libraries(system: System) -> list[Artifact]:
+    def row(key: str, **fields: Any) -> Artifact:
+        imported = [f"model.{key}{system.import_suffix}"] * bool(system.import_suffix)
+        files = {"name": f"model.{key}{system.suffix}", "companions": ("model.native.h", *imported)}
+        fields = {"builder": "compiler.native.build:build_float"} | files | fields
+        return Artifact(key=key, format=LIBRARY, system=system, chunk=8, **fields)
+
+    return [
+        row(
+            "native",
+            flags=("native",),
+            purpose=f"The network as a library for {system.name}, declared in `model.native.h`.",
+        ),
+        row(
+            "native-int",
+            flags=("native", "int8"),
+            purpose="The same in 8-bit and 16-bit integers, with slightly different outputs.",
+            builder="compiler.native.build:build_int",
+            lossy=True,
+            needs_data=True,
+        ),
+        row(
+            "native-int16",
+            flags=("native", "int16"),
+            purpose="The same with 16-bit products, whose scales each picture sets.",
+            lossy=True,
+            weight_error=2**-8,  # one step of bfloat16
+            output_error=0.02,
+        ),
+    ]
+
+
+_WASM = Artifact(
+    key="wasm",
+    name="model.wasm",
+    flags=("wasm",),
+    purpose="The network for Node and browsers. `model.mjs` loads it, and `index.html` shows it.",
+    builder="compiler.native.build:build_float",
+    format=MODULE,
+    system=WEB,
+    companions=("model.mjs", "index.html"),
+    chunk=8,
+)
 PLAIN = Artifact(
     key="onnx",
     name="model.onnx",
@@ -72,38 +121,17 @@ ARTIFACTS = (
         lossy=True,
         weight_error=2e-3,
     ),
-    Artifact(
-        key="native",
-        name="model.native.so",
-        flags=("native",),
-        purpose="The network as a shared library for Linux, declared in `model.native.h`.",
-        builder="compiler.native.build:build_float",
-        format=LIBRARY,
-        companions=("model.native.h",),
-        chunk=8,
-    ),
-    Artifact(
-        key="native-int",
-        name="model.native-int.so",
-        flags=("native", "int8"),
-        purpose="The same interface in 8-bit and 16-bit integers, with slightly different outputs.",
+    *(row for system in (LINUX, WINDOWS, MACOS) for row in _libraries(system)),
+    _WASM,
+    replace(
+        _WASM,
+        key="wasm-int",
+        name="model.int.wasm",
+        flags=("wasm", "int8"),
+        purpose="The same module in 16-bit integers, with slightly different outputs.",
         builder="compiler.native.build:build_int",
-        format=LIBRARY,
         lossy=True,
         needs_data=True,
-        chunk=8,
-    ),
-    Artifact(
-        key="native-int16",
-        name="model.native-int16.so",
-        flags=("native", "int16"),
-        purpose="The same interface with 16-bit products, whose scales each picture sets.",
-        builder="compiler.native.build:build_int16",
-        format=LIBRARY,
-        lossy=True,
-        weight_error=2**-8,  # one step of bfloat16
-        output_error=0.02,
-        chunk=8,
     ),
     Artifact(
         key="torchscript",
@@ -124,18 +152,20 @@ ARTIFACTS = (
         chunk=16,
     ),
 )
+KINDS = [a for a in ARTIFACTS if a.system in (None, LINUX, WEB)]  # one for each key
 # In the order of the table, each with the first row that it completes.
-FLAGS = {a.flags[-1]: next(b for b in ARTIFACTS if b.flags[-1] == a.flags[-1]) for a in ARTIFACTS}
+FLAGS = {a.flags[-1]: next(b for b in KINDS if b.flags[-1] == a.flags[-1]) for a in KINDS}
 
 
-def find(choice: str) -> Artifact | None:
+def find(choice: str, among: Iterable[Artifact] = ARTIFACTS) -> Artifact | None:
     """By its key or its name."""
-    return next((a for a in ARTIFACTS if choice in (a.key, a.name)), None)
+    return next((a for a in among if choice in (a.key, a.name)), None)
 
 
-def chosen(flags: set[str]) -> list[Artifact]:
+def chosen(flags: set[str], system: System | None = None) -> list[Artifact]:
     """What these flags ask for. A file that is judged by layer brings `model.onnx`, its judge."""
-    asked = [a for a in ARTIFACTS if flags.issuperset(a.flags)]
+    rows = [a for a in ARTIFACTS if a.system in (None, WEB, system)]
+    asked = [a for a in rows if flags.issuperset(a.flags)]
     if not asked or any(a.format.shows_layers for a in asked):
         flags = flags | set(PLAIN.flags)
-    return [a for a in ARTIFACTS if flags.issuperset(a.flags)]
+    return [a for a in rows if flags.issuperset(a.flags)]

@@ -10,7 +10,7 @@ from polu_export.data.class_names import Classes
 from polu_export.data.dataset import Dataset, Rows
 from polu_export.data.transform import Pixels, Transform, to_unit_range
 from polu_export.errors import PoluError
-from polu_export.package.artifacts import Form
+from polu_export.package.artifacts import Form, Input
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, per_channel
 
 CONTRACT_KEY = "polu.contract"  # under which each model file holds it too
@@ -30,6 +30,7 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Form = "float32"  # Files that take bytes take channels last.
     shape: _Shape  # channels first
     dynamic_size: bool = False
+    resizes: bool = False  # whether the ONNX files take whole RGB pictures, and transform them
     # Whether the graph holds its preprocessing, for pixels in 0 to 1. If not, the scale is unknown.
     unit_range: bool
     assumed_range: bool = False  # whether it is given pictures in 0 to 1 even then
@@ -75,6 +76,14 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def file_shape(self) -> tuple[int, ...]:
         return (*self.shape[1:], self.shape[0]) if self.dtype == "uint8" else self.shape
+
+    @property
+    def form(self) -> Input:
+        return "picture" if self.resizes else self.dtype
+
+    def of_one_size(self) -> "Contract":
+        """As it is for the files that take only `shape`."""
+        return msgspec.structs.replace(self, dynamic_size=False, resizes=False)
 
     @property
     def colours(self) -> int:
@@ -132,6 +141,19 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
 
     def decode(self, batch: Array) -> Floats:
         return batch if self.dtype == "float32" else to_unit_range(np.moveaxis(batch, -1, 1))
+
+    def framed(self, batch: Array) -> Array:
+        """For files that resize: pictures which their transform turns back into this batch."""
+        if not (self.resizes and self.transform):
+            return batch
+        pictures = np.zeros((len(batch), *self.transform.resize, 3), np.uint8)
+        pictures[:, *self.transform.window(self.transform.resize)] = batch
+        return pictures
+
+    def unframed(self, batch: Array) -> Array:
+        if not (self.resizes and self.transform):
+            return batch
+        return batch[:, *self.transform.window(self.transform.resize), : self.colours]
 
     def from_pixels(self, pixels: Pixels) -> Array:
         """A batch of RGB bytes as the files take it."""
@@ -192,6 +214,8 @@ class Contract(msgspec.Struct, frozen=True, kw_only=True):
         return {"logits": 0.0, "probabilities": 0.5, "log-probabilities": -math.log(2)}[self.values]
 
     def describe(self) -> str:
+        if self.resizes:
+            return "uint8 [batch, height, width, 3], RGB pictures of any size"
         sizes = list(map(str, self.shape))
         if self.dynamic_size:
             sizes[1:] = "height", "width"

@@ -13,6 +13,7 @@ FORMAT = "polu-export package"
 VERSION = 3
 
 MANIFEST, GOLDEN, README, TRITON = "manifest.json", "golden.npz", "README.md", "triton/"
+EXAMPLE = "example."  # how the names of the example's files start
 
 
 class File(msgspec.Struct, frozen=True):
@@ -62,4 +63,5 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def unknown(self) -> list[str]:
         """Files of kinds that a later release added."""
         known = {GOLDEN, README, *(name for a in ARTIFACTS for name in a.companions)}
-        return [n for n in self.files if not (n in known or find(n) or n.startswith(TRITON))]
+        prefixes = TRITON, EXAMPLE
+        return [n for n in self.files if not (n in known or find(n) or n.startswith(prefixes))]

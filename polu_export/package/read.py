@@ -9,13 +9,21 @@ from pathlib import Path
 import msgspec
 
 from polu_export.errors import PoluError, explained
-from polu_export.package.artifacts import FAST, Artifact, find
+from polu_export.package.artifacts import ARTIFACTS, FAST, Artifact, find
 from polu_export.package.manifest import FORMAT, GOLDEN, MANIFEST, VERSION, Manifest
 from polu_export.package.migrate import manifest_fields
 from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
-_TEXT = (".md", ".h", ".txt", ".pbtxt")  # Git may give these other line ends.
+_TEXT = (
+    ".md",
+    ".h",
+    ".txt",
+    ".pbtxt",
+    ".json",
+    ".mjs",
+    ".html",
+)  # Git may give these other line ends.
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
@@ -59,7 +67,9 @@ class Package:
         """The file that `choice` names, briefly or in full; by default the fast float one."""
         held = self.manifest.artifacts
         usable = [artifact for artifact in held if not artifact.format.is_code]
-        found = find(choice) if choice else FAST if FAST in held else next(iter(usable), None)
+        found = FAST if FAST in held else next(iter(usable), None)
+        if choice:
+            found = find(choice, (*held, *ARTIFACTS))
         if found not in held:
             wanted = found.name if found else f"{choice or 'file'} of a kind that this release runs"
             raise PoluError(
@@ -104,7 +114,7 @@ def open_artifact(path: str | os.PathLike[str], choice: str | None) -> tuple[Pac
     """A package and one model of it, from the folder's path or from the model file's."""
     path = Path(path)
     if path.is_file():
-        if choice is not None and find(choice) != find(path.name):
+        if choice is not None and not find(choice, [a for a in ARTIFACTS if a.name == path.name]):
             raise PoluError(f"{path} and --file {choice} name different files")
         path, choice = path.parent, path.name
     package = open_package(path)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from polu_export.data.sampling import FILTERS
 from polu_export.package.artifacts import FAST, PLAIN, Artifact
 from polu_export.package.contract import LUMA, Contract
+from polu_export.package.example import ANSWER, PICTURE
 from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.util.markdown import table
 
@@ -53,11 +54,15 @@ def package_readme(artifacts: Sequence[Artifact], contract: Contract, has_polu: 
         (f"`{GOLDEN}`", "Synthetic inputs and the outputs that they should give."),
         (f"`{MANIFEST}`", "Checksums, the contract with its class names, and parity results."),
     ]
+    if contract.takes_pictures:
+        purpose = f"A made-up picture. `{ANSWER}` gives its input, its output and its answer."
+        rows.append((f"`{PICTURE}`", purpose))
     pictures = contract.transform if contract.unit_range else None
+    inside = ", which the ONNX files do themselves" * contract.resizes
     sections = [
         "# Model package",
         f"The input `{contract.input}` is {contract.describe()}. "
-        + (f"A picture is {pictures.describe()}. " if pictures else "")
+        + (f"A picture is {pictures.describe()}{inside}. " if pictures else "")
         + f"The output `{contract.output}` is {contract.describe_output()}.",
         f"```python\n{_snippet(FAST if FAST in artifacts else artifacts[0], contract)}\n```",
         "Run `polu-export check .` on the machine that will serve the package.",
@@ -68,12 +73,13 @@ def package_readme(artifacts: Sequence[Artifact], contract: Contract, has_polu: 
 
 
 def _snippet(artifact: Artifact, contract: Contract) -> str:
+    contract = contract if artifact.format.any_size else contract.of_one_size()
     library, run = _RUN[artifact.format.backend]
     run = run.format(name=artifact.name)
     if not (contract.transform and contract.unit_range):
         batch = f"batch = np.zeros({(1, *contract.shape)}, np.float32)  # Put your input here."
         return f"import numpy as np\n{library}\n\n{batch}\n{run}\nprint(output)"
-    opencv = "" if contract.transform.antialias else "import cv2\n"
+    opencv = "" if contract.transform.antialias or contract.resizes else "import cv2\n"
     imports = f"import io\nimport json\nimport sys\n\n{opencv}import numpy as np\n{library}\n"
     return "\n".join(
         [
@@ -87,6 +93,8 @@ def _snippet(artifact: Artifact, contract: Contract) -> str:
 
 
 def _resize(contract: Contract) -> list[str]:
+    if contract.resizes:
+        return ["return np.asarray(image)[None]"]
     transform = contract.for_pictures()
     (height, width), (rows, columns) = transform.resize, transform.crop
     halve = "int" if transform.round_down else "round"

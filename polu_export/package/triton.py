@@ -17,7 +17,9 @@ def repository(
     `outputs` are the sizes that onnxruntime reports, with which Triton compares its own.
     """
     inputs = list(contract.file_shape)
-    if contract.dynamic_size:
+    if contract.resizes:
+        inputs = [-1, -1, 3]
+    elif contract.dynamic_size:
         first = 0 if contract.dtype == "uint8" else 1
         inputs[first : first + 2] = -1, -1
     # Triton labels the largest output, which for a binary classifier is always its only one.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+import onnx
 
 from polu_export.data.dataset import Dataset
 from polu_export.data.synthetic import for_layers
@@ -23,20 +24,20 @@ from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, 
 from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden
 from polu_export.parity.layers import judge_layers
 from polu_export.parity.logits import compare_logits, within_rounding
+from polu_export.parity.pictures import graph_defect, program_defect
 from polu_export.parity.reference import Reference, graph_reference
 from polu_export.parity.rounding import outputs_moved
 from polu_export.runtime.backends import CPU
-from polu_export.runtime.backends.onnx import Level, Session
+from polu_export.runtime.backends.onnx import Level, PackagedSession
+from polu_export.runtime.backends.program import Program
 from polu_export.runtime.engine import AnyBatch, Engine, open_engine
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.loss import judge
-from polu_export.runtime.tracing import Traceable
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
 _REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
 _FEW_IMAGES, _REAL_VALUES = 32, _REAL_IMAGES * 3 * 64 * 64
-_EMULATED_INPUTS = 3
 _ONE_SIZE = "the network can be exported at only one size, so drop --dynamic-size"
 
 
@@ -96,15 +97,17 @@ class Gate:
                 layers, defect = self._by_layer(
                     artifact, content, goldens[MAIN].inputs, recorded, noise
                 )
+            defect = defect or self._on_pictures(artifact, content)
         digest, seconds = hashlib.sha256(content).hexdigest(), time.perf_counter() - start
         return FileResult(artifact.name, tuple(logits), layers, defect, digest, round(seconds, 3))
 
     def verify_emulated(self, run: Runner, goldens: Goldens) -> LogitResult:
-        """An emulator is slow, so it is given few inputs, each held to the largest error."""
-        golden, count = goldens[MAIN], _EMULATED_INPUTS
+        """An emulator may take only the first few inputs, so each is held to the largest error."""
+        golden = goldens[MAIN]
         limits = Limits(golden.limits.largest, golden.limits.largest)
-        actual = run(self.contract.encode(golden.inputs[:count]))
-        return compare_logits("emulated", actual, golden.logits[:count], limits, self.contract)
+        variants = run(self.contract.encode(golden.inputs))
+        expected = np.concatenate([golden.logits[: len(outputs)] for outputs in variants])
+        return compare_logits("emulated", np.concatenate(variants), expected, limits, self.contract)
 
     def _on_golden(
         self, artifact: Artifact, content: bytes, goldens: Goldens
@@ -112,7 +115,9 @@ class Gate:
         """Each batch runs as it is given, as on a server."""
         with open_engine(artifact, content, self.threads, self.provider) as engine:
             if artifact.format is ONNX:
-                backend = Session(content, self.threads, self.provider, self.level, once=True)
+                backend = PackagedSession(
+                    content, self.threads, self.provider, self.level, once=True
+                )
             else:
                 backend = engine.backend(engine.threads)  # type: ignore[assignment]
             for label, golden in goldens.items():
@@ -167,7 +172,7 @@ class Gate:
             else:
                 engine = stack.enter_context(open_engine(artifact, content, self.threads))
                 program = engine.backend(engine.threads)
-                assert isinstance(program, Traceable)
+                assert isinstance(program, Program)
                 file = ExposedProgram(program)
             defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
             if defect or not self.reference.layers:
@@ -175,13 +180,13 @@ class Gate:
             own = for_layers(inputs)
             x = np.resize(own, (self.reference.batch or len(own), *own.shape[1:]))
             allowances = {r.name: r.limit for r in recorded.layers} if recorded else noise or {}
-            encoded = self.contract.encode(x)
+            encoded = self._given(artifact, x)
             results, shapes = judge_layers(
                 file, encoded, x, self.reference, allowances, artifact.weight_error
             )
             if artifact is PLAIN and self.fingerprints is not None:
                 if len(own) != len(x):
-                    values = file.read(self.contract.encode(own), file.held)
+                    values = file.read(self._given(artifact, own), file.held)
                     shapes = {name: value.shape for name, value in values.items()}
                 without_bytes_input(model)
                 found = take_fingerprints(graph_reference(model, None, weights), own, shapes)
@@ -190,6 +195,21 @@ class Gate:
                 changed = compare_fingerprints(found, self.fingerprints)
                 results = tuple(_or_worse(result, changed[result.name]) for result in results)
         return results, None
+
+    def _given(self, artifact: Artifact, x: Floats) -> Array:
+        encoded = self.contract.encode(x)
+        return self.contract.framed(encoded) if artifact.format is ONNX else encoded
+
+    def _on_pictures(self, artifact: Artifact, content: bytes) -> str | None:
+        if artifact.format is ONNX and self.contract.resizes:
+            options = {"threads": self.threads, "level": self.level}
+            return graph_defect(onnx.load_from_string(content), self.contract, **options)
+        if artifact.system:
+            with open_engine(artifact, content, 1) as engine:
+                program = engine.backend(1)
+                assert isinstance(program, Program)
+                return program_defect(program, self.contract)
+        return None
 
     def _other_contract(self, file: Exposed) -> str | None:
         if file.contract is None:

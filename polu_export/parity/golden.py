@@ -102,7 +102,7 @@ def dump_record(
     arrays[CONTRACT_KEY] = np.frombuffer(contract.to_json().encode(), np.uint8)
     for artifact, goldens in [(None, source), *files.items()]:
         for label, golden in goldens.items():
-            values = contract.encode(golden.inputs), golden.logits
+            values = contract.framed(contract.encode(golden.inputs)), golden.logits
             arrays.update(zip(_names(label, artifact), values, strict=True))
     np.savez_compressed(content := io.BytesIO(), **arrays)
     return content.getvalue()
@@ -120,7 +120,8 @@ def load_record(package: Package) -> Record:
             for result in manifest.parity.file(artifact.name).logits:
                 if result.inputs.startswith(MAIN) and result.limits:
                     inputs, logits = (arrays[name] for name in _names(result.inputs, artifact))
-                    found[result.inputs] = Golden(contract.decode(inputs), logits, result.limits)
+                    inputs = contract.decode(contract.unframed(inputs))
+                    found[result.inputs] = Golden(inputs, logits, result.limits)
             if not (MAIN in found and 0 < len(found[MAIN].inputs) == len(found[MAIN].logits)):
                 raise PoluError(f"{damaged}: it holds no inputs and logits that fit the model")
         recorded = (

@@ -6,9 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Self, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from polu_export.package.artifacts import Artifact
 from polu_export.runtime.backends import CPU, Backend, is_cpu
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.machine import usable_cores
-from polu_export.util.parallel import growing_chunks, in_order
+from polu_export.util.parallel import Pool, growing_chunks, in_order
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -53,9 +53,9 @@ class Engine:
     def _start(self) -> None:
         self._backends: dict[int, Backend] = {}
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(self.threads)
+        self._pool = Pool(self.threads)
         # OpenMP hangs in a forked child's first thread, so such a library gets a thread of its own.
-        self._turns = ThreadPoolExecutor(1)
+        self._turns = Pool(1)
 
     def backend(self, threads: int) -> Backend:
         if threads not in self._backends:
@@ -148,14 +148,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def find_backend(artifact: Artifact, advice: str = "choose with --file") -> ModuleType:
+    try:
+        return import_module(f"polu_export.runtime.backends.{artifact.format.backend}")
+    except ModuleNotFoundError as error:
+        missing = f"{artifact.name} needs {error.name}, which is not installed"
+        raise PoluError(f"{missing}: {advice}") from None
+
+
 def open_engine(
     artifact: Artifact, content: bytes, threads: int | None = None, provider: str = CPU
 ) -> Engine:
-    try:
-        module = import_module(f"polu_export.runtime.backends.{artifact.format.backend}")
-    except ModuleNotFoundError as error:
-        missing = f"{artifact.name} needs {error.name}, which is not installed"
-        raise PoluError(f"{missing}: choose with --file") from None
+    module = find_backend(artifact)
     return Engine(
         lambda count: module.load(content, count, provider),
         threads,

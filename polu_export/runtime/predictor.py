@@ -61,6 +61,8 @@ class Predictor:
         A package that takes floats in 0 to 1 also takes uint8 of the same shape.
         """
         contract, batch = self.contract, np.asarray(batch)
+        if contract.resizes:
+            batch = self._resized(batch)
         if batch.shape[1:] != contract.file_shape and not self._is_other_size(batch):
             raise PoluError(f"expected {contract.describe()}, not {list(batch.shape)}")
         if batch.dtype != contract.dtype:
@@ -72,6 +74,16 @@ class Predictor:
             if not (self._range[0] <= low and high <= self._range[1]):
                 raise PoluError(f"expected {contract.describe()}, not values from {low} to {high}")
         return self._engine(batch)
+
+    def _resized(self, batch: Array) -> Array:
+        """As `predict` does it, so that every kind of file is given the same."""
+        contract, transform = self.contract, self.contract.for_pictures()
+        if batch.dtype != np.uint8 or batch.shape[3:] != (3,) or 0 in batch.shape[1:]:
+            raise PoluError(
+                f"expected {contract.describe()}, not {batch.dtype} {list(batch.shape)}"
+            )
+        crops = np.array([transform.read(picture) for picture in batch], np.uint8)
+        return contract.from_pixels(crops.reshape(len(batch), 3, *transform.crop))
 
     def _is_other_size(self, batch: Array) -> bool:
         channels = batch.shape[-1:] if self.contract.dtype == "uint8" else batch.shape[1:2]

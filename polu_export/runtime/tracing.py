@@ -80,6 +80,7 @@ class Description(msgspec.Struct, frozen=True):
     probed: dict[str, str]  # each PoLU's output, and the layer that feeds it
     stages: list[Stage]
     workspace: int  # bytes
+    classifies: bool = False  # whether it has `polu_classify`, and can be given pictures
 
 
 @runtime_checkable

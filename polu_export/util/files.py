@@ -18,6 +18,10 @@ _AT_FDCWD = -100
 _EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polu-export"
+
+
 def scratch_name(path: Path) -> Path:
     """An unused hidden name beside `path`, so that a rename stays on one file system."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")

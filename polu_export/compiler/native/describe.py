@@ -45,7 +45,8 @@ def describe(
                 probed[layer.name] = held[min(fed, key=_fed_from(view.node).index)]
         listed.append(replace(layer, lossy=lossy))
     stages = [_stage(step, names) for step in program.steps]
-    description = Description(contract, listed, traced, probed, stages, program.workspace.size)
+    size, classifies = program.workspace.size, contract.takes_pictures
+    description = Description(contract, listed, traced, probed, stages, size, classifies)
     return json.dumps(msgspec.to_builtins(description)).encode()
 
 

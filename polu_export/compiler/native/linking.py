@@ -1,113 +1,141 @@
-"""A program as a shared library and its header."""
+"""A program as a library and its header."""
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from pathlib import Path
 from string import Template
+from typing import get_args
 
 import msgspec
 
 from polu_export.compiler.native.program import Program
-from polu_export.compiler.native.toolchain import Toolchain, run_tool
-from polu_export.package.contract import Contract
-from polu_export.package.targets import Target
+from polu_export.compiler.native.toolchain import Toolchain
+from polu_export.data.transform import MAX_RESIZED_PIXELS
+from polu_export.package.contract import LUMA, Contract, Task, Values
+from polu_export.package.targets import WEB, Variant
 from polu_export.runtime.tracing import Probe
 
-_FLAGS = (
-    "-O3",
-    "-std=gnu11",
-    "-shared",
-    "-fPIC",
-    "-pthread",
-    "-s",
-    "-Wl,-z,defs,-z,noexecstack,-Bsymbolic",
-)
+# Pictures must be resized with the same roundings on every CPU.
+_FLAGS = ("-O3", "-std=gnu23", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-g0")
+_WASM_CPU = "-mcpu=mvp+simd128+bulk_memory+sign_ext+nontrapping_fptoint+mutable_globals"
 # The loader takes two libraries with one soname for the same, and gives every caller in a process
 # the first function of a name. So ours have no soname, and a version that is their network's own.
 _EXPORTS = Template("POLU_$network { global: polu_*; local: *; };")
 
 
-def source(name: str) -> str:
-    return files(__package__).joinpath("c", name).read_text("utf-8")
+def source(name: str, folder: str = "c") -> str:
+    return files(__package__).joinpath(folder, name).read_text("utf-8")
 
 
-def header(contract: Contract) -> str:
-    """It holds none of the user's text."""
+def header(contract: Contract, package: str) -> str:
+    """It holds none of the user's text. `package` tells it from any other network's."""
+    outputs = math.prod(contract.output_shape)
     return Template(source("model.h")).substitute(
-        input=msgspec.structs.replace(contract, dynamic_size=False).describe(),
+        input=contract.of_one_size().describe(),
         output=contract.describe_output(),
+        package=package,
         input_type="unsigned char" if contract.dtype == "uint8" else "float",
         input_shape=", ".join(map(str, contract.file_shape)),
         input_size=math.prod(contract.shape),
-        output_size=math.prod(contract.output_shape),
+        output_size=outputs,
+        class_count=outputs if contract.task == "features" else contract.class_count,
     )
 
 
-def link(program: Program, contract: Contract, description: bytes, tools: Toolchain) -> bytes:
-    names = tools.compile([step.kernel for step in program.steps])
-    objects = sorted({f"{function}.o" for row in names for function in row})
+def link(
+    program: Program,
+    contract: Contract,
+    package: str,
+    description: bytes,
+    tools: Toolchain,
+    name: str,
+) -> bytes:
+    """The library, which is also left in the tools' folder under `name`."""
+    system, kernels = tools.target.system, [step.kernel for step in program.steps]
+    variants = tools.target.variants_for(program.in_integers)
+    names = tools.compile(kernels, variants)
     network = hashlib.sha256(program.weights)
-    network.update(description + repr([step.kernel for step in program.steps]).encode())
+    network.update(description + repr(kernels).encode())
+    tables = [*_steps(program, names, variants), *_contract(contract)]
     contents = {
-        "model.h": header(contract),
-        "program.h": _tables(program, names, contract, tools.target),
+        **{file.name: source(file.name) for file in files(__package__).joinpath("c").iterdir()},
+        "model.h": header(contract, package),
+        "program.h": "\n".join([*tables, f"#define OWN_MODEL polu_model_{package}\n"]),
         "exports": _EXPORTS.substitute(network=network.hexdigest()[:16]),
-        **{file: source(file) for file in ("runtime.c", "team.h")},
+        # Windows limits the length of a command.
+        "objects": " ".join(sorted({f"{function}.o" for row in names for function in row})),
     }
     for file, text in contents.items():
         (tools.folder / file).write_text(text, "utf-8")
     (tools.folder / "weights.bin").write_bytes(program.weights)
-    (tools.folder / "description.bin").write_bytes(description + b"\0")
-    linking = ["-Wl,--version-script=exports", "-o", "library.so"]
-    run_tool([*tools.cc, *_FLAGS, *linking, "runtime.c", *objects], tools.folder)
-    return (tools.folder / "library.so").read_bytes()
+    (tools.folder / "description.bin").write_bytes(description)
+    cpu, exports = [], []
+    if system.import_suffix:
+        exports = [f"-Wl,--out-implib,{Path(name).with_suffix(system.import_suffix)}"]
+    if system is WEB:
+        offered = re.findall(r"POLU_API .*?(polu_\w+)\(", contents["model.h"] + source("runtime.c"))
+        cpu, exports = [_WASM_CPU], [f"-Wl,--export={function}" for function in offered]
+    tools.zig(*_FLAGS, *cpu, f'-DPLATFORM="{system.header}"', "-c", "runtime.c", "-o", "runtime.o")
+    tools.zig("-O3", "-s", *cpu, "runtime.o", "@objects", *system.library, *exports, "-o", name)
+    return (tools.folder / name).read_bytes()
 
 
-def _braced(items: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
-
-
-def _tables(
-    program: Program, names: Sequence[Sequence[str]], contract: Contract, target: Target
-) -> str:
+def _steps(
+    program: Program, names: Sequence[Sequence[str]], variants: Sequence[Variant]
+) -> list[str]:
     lines = [f"int {name}_argv(void **);" for name in sorted({n for row in names for n in row})]
-    steps, in_integers = [], any(step.kernel.core.precision.pack > 1 for step in program.steps)
+    steps = []
     for index, (row, step) in enumerate(zip(names, program.steps, strict=True)):
         lines.append(_array(f"struct place places{index}", map(_braced, step.buffers)))
-        variants = _braced(f"{name}_argv" for name in row)
+        functions = _braced(f"{name}_argv" for name in row)
         lines.append(_array(f"struct chore chores{index}", map(_braced, [*step.chores, (0,) * 4])))
-        steps.append(_braced([variants, len(step.buffers), f"places{index}", f"chores{index}"]))
+        steps.append(_braced([functions, len(step.buffers), f"places{index}", f"chores{index}"]))
+    needs = (dict.fromkeys(v.needs + v.form(program.in_integers).needs) for v in variants)
+    tests = (" && ".join(["1", *(f"HAS_{flag}" for flag in flags)]) for flags in needs)
+    return [
+        *lines,
+        _array("char *const variant_names", (f'"{v.name}"' for v in variants)),
+        f"#define USABLE_VARIANTS {_braced(tests)}",
+        _array("uint32_t no_probe", Probe()),
+        _array("struct step steps", steps),
+        _array("struct chore fills", map(_braced, [*program.workspace.fills, (0,) * 4])),
+        f"#define WORKSPACE_SIZE {program.workspace.size}",
+        f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
+        f"#define IN_INTEGERS {program.in_integers:d}",
+    ]
+
+
+def _contract(contract: Contract) -> list[str]:
     # Each byte of a class name is spelled as a number, so none can be read as code.
     classes = (
         '"' + "".join(f"\\{byte:03o}" for byte in name.encode(errors="replace")) + '"'
         for name in contract.classes or ()
     )
-    tests = (
-        " && ".join(
-            [
-                "1",
-                *(
-                    f'HAS("{flag}")'
-                    for flag in v.needs + (v.dot.needs if v.dot and in_integers else ())
-                ),
-            ]
-        )
-        for v in target.variants
+    transform = {}
+    if contract.takes_pictures:
+        transform = msgspec.structs.asdict(contract.for_pictures())
+    fields = (
+        f".{name} = {_braced(value) if isinstance(value, tuple) else str(value).lower()}"
+        for name, value in (transform | {"most_pixels": MAX_RESIZED_PIXELS}).items()
     )
-    lines += [
-        _array("char *const variant_names", (f'"{v.name}"' for v in target.variants)),
-        f"#define USABLE_VARIANTS {_braced(tests)}",
-        _array("uint32_t no_probe", Probe()),
-        _array("struct step steps", steps),
-        _array("struct chore fills", map(_braced, [*program.workspace.fills, (0,) * 4])),
+    choices = ("TASK", Task, contract.task), ("VALUES", Values, contract.values)
+    return [
         _array("char *const classes", [*classes, 0]),
-        f"#define WEIGHTS_SIZE {len(program.weights)}",
-        f"#define WORKSPACE_SIZE {program.workspace.size}",
-        f"#define MOST_BUFFERS {max(len(step.buffers) for step in program.steps)}",
-        f"#define IN_INTEGERS {in_integers:d}",
+        _array("float luma", LUMA),
+        f"#define TRANSFORM {_braced(fields)}",
+        *(
+            f"#define {field}_{each.upper().replace('-', '_')} {each == chosen:d}"
+            for field, kind, chosen in choices
+            for each in get_args(kind)
+        ),
     ]
-    return "\n".join(lines) + "\n"
+
+
+def _braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
 
 
 def _array(declaration: str, items: Iterable[object]) -> str:

@@ -59,6 +59,10 @@ class Program:
     weights: bytearray
     steps: list[Step] = field(default_factory=list)
 
+    @property
+    def in_integers(self) -> bool:
+        return any(step.kernel.core.precision.pack > 1 for step in self.steps)
+
 
 def make_program(output: Node, rough: bool = False) -> Program:
     """If `rough`, four digits of an activation are enough."""

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, Literal
 
 import onnxruntime as ort
 
 from polu_export.errors import PoluError, explained
+from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.runtime.backends import CPU
-from polu_export.util.arrays import Array
+from polu_export.util.arrays import INPUT, Array
 from polu_export.util.machine import usable_cores
 from polu_export.util.memory import spilled
 
@@ -91,9 +93,8 @@ class Session:
         if self._session.get_providers()[0] != provider:
             raise PoluError(f"{provider} is installed but did not start")
         parts = self._session.get_provider_graph_assignment_info()
-        on_cpu = {
-            node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()
-        }
+        nodes = (node for part in parts if part.ep_name == CPU for node in part.get_nodes())
+        on_cpu = {node.op_type for node in nodes if not node.name.startswith(f"{INPUT}@")}
         if on_cpu - _FOR_SHAPES or all(part.ep_name == CPU for part in parts):
             left = ", ".join(sorted(on_cpu - _FOR_SHAPES or on_cpu))
             raise PoluError(f"{provider} would leave {left} to the CPU")
@@ -109,4 +110,18 @@ class Session:
         self._session = None
 
 
-load = Session
+class PackagedSession(Session):
+    """It is given crops, as every back end is, even if its file takes whole pictures."""
+
+    @cached_property
+    def _contract(self) -> Contract | None:
+        text = self._session.get_modelmeta().custom_metadata_map.get(CONTRACT_KEY)
+        return Contract.from_json(text) if text else None
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        if self._contract and self._contract.resizes:
+            inputs = {name: self._contract.framed(batch) for name, batch in inputs.items()}
+        return super().run(inputs, outputs)
+
+
+load = PackagedSession

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,13 +19,17 @@ import torch
 import polu_export
 from benchmarks.faults import FLOAT_FAULTS, reseal, seed_fault, wrong_variant
 from polu_export import PoluError, Predictor
-from polu_export.compiler.native.emulation import find_emulator
-from polu_export.package.targets import TARGETS
+from polu_export.compiler.native.toolchain import Zig
+from polu_export.package.targets import host_target
 from polu_export.runtime.backends.native import Library
-from tests.helpers import CLASSES, ROOT, needs, picture
+from tests.helpers import CLASSES, ROOT, UNIT, needs, turned_jpeg
 
 FILES = ("model.native.so", "model.native-int.so")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
+needs_libjpeg = pytest.mark.skipif(
+    not (Path("/usr/include/jpeglib.h").exists() or os.environ.get("POLU_EXPORT_ALL_TESTS")),
+    reason="needs libjpeg-turbo's headers",
+)
 
 
 @pytest.fixture
@@ -31,64 +37,76 @@ def inputs(native_package):
     return np.load(native_package / "golden.npz")["input"]
 
 
-def build_sample(package, name, folder, cc="cc"):
-    picture(1, np.random.default_rng(0)).save(folder / "picture.ppm")
-    command = [cc, "-Wall", "-Werror", ROOT / "samples" / "classify.c", "-I", package]
-    subprocess.run(
-        [*command, package / name, f"-Wl,-rpath,{package}", "-o", folder / "c"], check=True
-    )
-    return [folder / "c", folder / "picture.ppm"]
+def build_sample(package, name, folder):
+    """With the command in its first comment."""
+    sample = Path(shutil.copy(ROOT / "samples" / "classify.c", folder))
+    (folder / "model_export").symlink_to(package)
+    command = re.search(r"cc classify.*", sample.read_text())[0].replace(FILES[0], name)
+    subprocess.run(f"{command} -Wall -Werror", shell=True, cwd=folder, check=True)
+    return [folder / "classify", turned_jpeg(folder / "photo.jpg", 6)]
 
 
-def answer(package, name, command):
+def assert_answers(package, name, command):
     best = Predictor(package, name).predict(command[-1])[0]
-    return f"{best.index} {best.label}\n"
+    index, label, probability = subprocess.check_output(command, text=True, cwd="/").split()
+    assert (int(index), label) == (best.index, best.label)
+    assert float(probability) == pytest.approx(best.probability, abs=1e-4 + 0.01 * ("int" in name))
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_the_c_sample(native_package, name, tmp_path):
-    command = build_sample(native_package, name, tmp_path)
-    assert subprocess.check_output(command, text=True) == answer(native_package, name, command)
+@needs_libjpeg
+def test_the_c_sample_turns_photos_upright_from_any_folder(native_package, tmp_path):
+    program, photo = build_sample(native_package, FILES[0], tmp_path)
+    for orientation in range(1, 9):
+        assert_answers(native_package, FILES[0], [program, turned_jpeg(photo, orientation)])
+    photo.write_bytes(photo.read_bytes()[:-200])
+    done = subprocess.run([program, photo], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_it_needs_only_libc_and_offers_only_its_own_names(native_package, name):
     listing = subprocess.check_output(["readelf", "-d", native_package / name], text=True)
-    assert set(re.findall(r"NEEDED.*\[(\w+)", listing)) <= {"libc", "libpthread"}
+    assert set(re.findall(r"NEEDED.*\[(\w+)", listing)) <= {"libc", "libm", "libpthread"}
+    assert "SONAME" not in listing
+    versions = re.findall(rb"GLIBC_2\.(\d+)", (native_package / name).read_bytes())
+    assert max(map(int, versions)) <= 28
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", native_package / name])
     assert all(line.split()[-1].lower().startswith(b"polu_") for line in symbols.splitlines())
     assert os.fsencode(native_package.parent.parent) not in (native_package / name).read_bytes()
 
 
 @on_x86
+@needs_libjpeg
 @pytest.mark.parametrize("name", FILES)
-def test_older_cpus(native_package, name, tmp_path):
-    command = [
-        needs("qemu-x86_64"),
-        "-cpu",
-        "Haswell",
-        *build_sample(native_package, name, tmp_path),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == answer(native_package, name, command)
-    command[2] = "Nehalem"
-    done = subprocess.run(command, capture_output=True, text=True)
+def test_older_cpus_and_other_makers(native_package, name, tmp_path):
+    qemu, command = needs("qemu-x86_64"), build_sample(native_package, name, tmp_path)
+    for cpu in ("Haswell", "Dhyana"):
+        assert_answers(native_package, name, [qemu, "-cpu", cpu, *command])
+    done = subprocess.run([qemu, "-cpu", "Nehalem", *command], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert "too old" in done.stderr
 
 
-@on_x86
-def test_aarch64(checkpoint, data, refused, tmp_path):
-    cc, folder = needs("aarch64-linux-gnu-gcc"), tmp_path / "p"
-    needs("qemu-aarch64")
-    options = {"native": True, "int8": True, "data": data, "max_drop": 100, "target": "aarch64"}
-    manifest = polu_export.export(checkpoint, out_dir=folder, **options)
-    for name in FILES:
-        assert manifest.parity.file(name).logits[-1].inputs == "emulated"
-    command = [*find_emulator(TARGETS["aarch64"]), *build_sample(folder, FILES[0], tmp_path, cc)]
-    assert subprocess.check_output(command, text=True) == answer(folder, "fast", command)
-    refused("for Linux on aarch64", "check", folder, "--native")
-    assert polu_export.check(folder).passed
+def test_it_loads_in_a_python_without_memfd_create(native_package, inputs, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    own, fast = (Predictor(native_package, key).logits(inputs) for key in ("native", "fast"))
+    np.testing.assert_allclose(own, fast, atol=1e-3)
+
+
+def test_where_a_library_must_be_a_file_its_copy_is_removed(
+    native_package, inputs, monkeypatch, tmp_path
+):
+    content = (native_package / FILES[0]).read_bytes()
+    expected = Library(content, 1)(inputs)
+    monkeypatch.setattr(
+        "polu_export.runtime.backends.native.sys", SimpleNamespace(platform="darwin")
+    )
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    library = Library(bytes(bytearray(content)), 2)
+    assert (library(inputs) == expected).all()
+    assert [path.read_bytes() for path in tmp_path.glob("*/*")] == [content]
+    library.close()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_c_interface(native_package, inputs):
@@ -183,8 +201,9 @@ def test_an_exponent_that_no_input_reaches_is_tested(checkpoint, tmp_path):
 
 
 def test_what_to_install_is_named(checkpoint, refused, monkeypatch, tmp_path):
-    monkeypatch.setenv("CC", "no-such-cc")
-    refused("no-such-cc is not installed", checkpoint, "--native", "-o", tmp_path / "p")
+    monkeypatch.setenv("PATH", "")
+    for target, missing in {"windows": "Wine", "aarch64": "qemu", "macos": "nothing here"}.items():
+        refused(missing, checkpoint, "--native", "--target", target, "-o", tmp_path / "p")
     for name in [name for name in sys.modules if name.startswith("polu_export.compiler.native")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "halide", None)
@@ -192,27 +211,46 @@ def test_what_to_install_is_named(checkpoint, refused, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_each_part_of_a_program_runs_the_library_that_it_was_linked_with(tmp_path):
+def test_a_program_uses_two_packages_that_no_system_compiler_made(tmp_path, monkeypatch):
     expected = []
-    for name in ("cats", "cars"):
-        network, package = torch.nn.Conv2d(3, 2, 2), tmp_path / name
-        polu_export.export(network, torch.zeros(1, 3, 2, 2), package, native=True)
+    for name, outputs in (("cats", 2), ("cars", 3)):
+        network, package = torch.nn.Conv2d(3, outputs, 2), tmp_path / name
+        with monkeypatch.context() as patch:
+            patch.setenv("PATH", "")
+            flags = UNIT | {"native": True, "regression": True}
+            polu_export.export(network, torch.zeros(1, 3, 2, 2), package, **flags)
         expected.append(network.bias[0].item())
         (tmp_path / f"{name}.c").write_text(
             f'#include "{name}/model.native.h"\n'
-            f"float {name}(void) {{ float x[12] = {{0}}, y[2]; polu_run(x, y, 1, 1); return *y; }}"
+            f"float {name}(void) {{ float x[12] = {{0}}, y[3]; polu_run(x, y, 1, 1); return *y; }}"
         )
         linking = [package / "model.native.so", "-o", tmp_path / f"{name}.so"]
         subprocess.run(["cc", "-shared", "-fPIC", tmp_path / f"{name}.c", *linking], check=True)
-    (tmp_path / "main.c").write_text(
-        "#include <stdio.h>\nfloat cats(void), cars(void);\n"
-        'int main(void) { printf("%f %f", cats(), cars()); }'
-    )
-    subprocess.run(["cc", "main.c", "./cats.so", "./cars.so"], cwd=tmp_path, check=True)
-    printed = subprocess.check_output(["./a.out"], cwd=tmp_path)
-    assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-5)
+
+    def printed(source, *libraries):
+        (tmp_path / "main.c").write_text(f"#include <stdio.h>\n{source}")
+        subprocess.run(["cc", "-Wall", "-Werror", "main.c", *libraries], cwd=tmp_path, check=True)
+        return list(map(float, subprocess.check_output(["./a.out"], cwd=tmp_path).split()))
+
+    in_parts = 'float cats(void), cars(void); int main(void) { printf("%f %f", cats(), cars()); }'
+    assert printed(in_parts, "./cats.so", "./cars.so") == pytest.approx(expected, abs=1e-5)
+    in_one_file = """
+        #define POLU_NAME cats
+        #include "cats/model.native.h"
+        #define POLU_NAME cars
+        #include "cars/model.native.h"
+        void show(const struct polu_model *model) {
+            unsigned char black[3] = {0};
+            float y[3];
+            if (!model->classify(black, 1, 1, 3, y, 1)) printf("%f %zu ", *y, model->class_count);
+        }
+        int main(void) { show(cats()), show(cars()); }"""
+    found = printed(in_one_file, "./cats/model.native.so", "./cars/model.native.so")
+    assert found == pytest.approx([expected[0], 2, expected[1], 3], abs=1e-5)
+    with pytest.raises(subprocess.CalledProcessError):  # The second would get the first's sizes.
+        printed('#include "cats/model.native.h"\n#include "cars/model.native.h"\nint main() {}')
 
 
-def test_a_failing_compiler_is_quoted(checkpoint, refused, monkeypatch, tmp_path):
-    monkeypatch.setenv("CC", "cc --no-such-option")
-    refused("no-such-option", checkpoint, "--native", "-o", tmp_path / "p")
+def test_a_failing_compiler_is_quoted(tmp_path):
+    with pytest.raises(PoluError, match="no-such-option"):
+        Zig(host_target(), tmp_path)("--no-such-option", "x.c")

@@ -13,8 +13,8 @@ from tests.helpers import native_builder, normal, parse
 
 
 def program_of(model, calibration=None):
-    with native_builder(model, calibration) as builder:
-        return make_program(builder.read()[0])
+    builder = native_builder(model, calibration)
+    return make_program(builder.read()[0])
 
 
 def cores(body, **weights):

@@ -1,12 +1,11 @@
 /* Runs the steps that program.h lists. It is compiled for the oldest CPU of its family. */
-#define _GNU_SOURCE
-#include <stdlib.h>
-#include <sys/mman.h>
+#include PLATFORM
 
+#include "cpu.h"
 #include "model.h"
+#include "picture.h"
 #include "team.h"
 
-enum { HUGE_PAGE = 2 << 20, LARGEST_PAGE = 64 << 10 };
 enum space { WEIGHTS, WORKSPACE, INPUT, OUTPUT };
 struct place { enum space space; size_t offset; };
 /* It sets bytes of the workspace or, if `byte` is negative, moves them. A size of 0 ends a list. */
@@ -16,12 +15,13 @@ struct step { int (*variants[2])(void **); int count; const struct place *places
 #include "program.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-#define EMBED(name) \
-    __asm__(".pushsection .rodata\n.balign 64\n" #name ": .incbin \"" #name ".bin\"\n.popsection"); \
-    extern const char name[] __attribute__((visibility("hidden")))
 
-EMBED(weights);
-EMBED(description);
+static _Alignas(64) const unsigned char weights[] = {
+#embed "weights.bin" suffix(,)
+    0};
+static const unsigned char description[] = {
+#embed "description.bin" suffix(,)
+    0};
 
 /* Halide's halide_buffer_t. Sizes and strides are compiled into the kernels. */
 struct buffer {
@@ -38,61 +38,33 @@ static int variant = -1;
 static char *moved_weights;
 static _Atomic(char *) idle_workspaces[2 * MOST_THREADS];
 
-static int choose_variant(void) {
-#ifdef __x86_64__
-#define HAS __builtin_cpu_supports
-    __builtin_cpu_init();
-#endif
+static void load(void) {
     const int usable[] = USABLE_VARIANTS;
-    const char *asked = getenv("POLU_NATIVE_CPU");
-    int i = 0;
-    while (i < (int)COUNT(usable) && usable[i])
-        if (!strcmp(asked ? asked : "", variant_names[i++])) break;
-    return i - 1;
+    while (variant + 1 < (int)COUNT(usable) && usable[variant + 1])
+        if (variant++, is_asked_for(variant_names[variant])) break;
+    moved_weights = move_weights(weights, sizeof weights);
 }
 
-static char *take_pages(size_t needed) {
-    size_t page = needed < HUGE_PAGE / 2 ? 4096 : HUGE_PAGE, size = (needed + page - 1) / page * page;
-    char *found = aligned_alloc(page, size);
-    if (found && page == HUGE_PAGE) madvise(found, size, MADV_HUGEPAGE);
-    return found;
-}
-
-/* A file's small pages would interrupt the stream of weights. Once copied, they are let go. */
-static void move_weights(void) {
-    if (WEIGHTS_SIZE < 2 * HUGE_PAGE || !(moved_weights = take_pages(WEIGHTS_SIZE))) return;
-    memcpy(moved_weights, weights, WEIGHTS_SIZE);
-    size_t edge = -(uintptr_t)weights % LARGEST_PAGE;
-    madvise((char *)weights + edge, (WEIGHTS_SIZE - edge) / LARGEST_PAGE * LARGEST_PAGE, MADV_DONTNEED);
-}
-
-__attribute__((constructor)) static void load(void) {
-    variant = choose_variant();
-    move_weights();
-    reset_team();
-    pthread_atfork(NULL, NULL, reset_team);
-}
-
-__attribute__((destructor)) static void unload(void) {
+/* This, polu_prepare and polu_step are for polu-export itself, and may change. */
+POLU_API void polu_end(void) {
     end_team();
-    free(moved_weights);
+    give_back(moved_weights), moved_weights = NULL;
     for (size_t i = 0; i < COUNT(idle_workspaces); i++)
-        free(atomic_exchange(&idle_workspaces[i], NULL));
+        give_back(atomic_exchange(&idle_workspaces[i], NULL));
 }
 
 static void do_chores(const struct chore *chore, char *workspace) {
     for (; chore->size; chore++)
-        if (chore->byte < 0) memmove(workspace + chore->offset, workspace + chore->source, chore->size);
-        else memset(workspace + chore->offset, chore->byte, chore->size);
+        if (chore->byte < 0) __builtin_memmove(workspace + chore->offset, workspace + chore->source, chore->size);
+        else __builtin_memset(workspace + chore->offset, chore->byte, chore->size);
 }
 
-/* This and polu_step are for polu-export's gate and profile, and may change. */
-void polu_prepare(char *workspace) { do_chores(fills, workspace); }
+POLU_API void polu_prepare(char *workspace) { do_chores(fills, workspace); }
 
 /* With a probe, it can be repeated. */
 static void run_step(const struct step *step, const uint32_t *probe, const void *input,
                      float *output, char *workspace, void *context) {
-    const char *spaces[] = {moved_weights ? moved_weights : weights, workspace, input, (const char *)output};
+    const char *spaces[] = {moved_weights ? moved_weights : (const char *)weights, workspace, input, (const char *)output};
     struct buffer buffers[MOST_BUFFERS];
     const void *arguments[5 + 2 * MOST_BUFFERS] = {&context, probe, probe + 1, probe + 2, probe + 3};
     for (int i = 0; i < step->count; i++) {
@@ -104,7 +76,7 @@ static void run_step(const struct step *step, const uint32_t *probe, const void 
     if (probe == no_probe) do_chores(step->chores, workspace);
 }
 
-void polu_step(int step, const uint32_t *probe, const void *input, float *output, char *space) {
+POLU_API void polu_step(int step, const uint32_t *probe, const void *input, float *output, char *space) {
     run_step(&steps[step], probe ? probe : no_probe, input, output, space, NULL);
 }
 
@@ -113,7 +85,7 @@ static char *take_workspace(void) {
     for (size_t i = 0; i < COUNT(idle_workspaces); i++)
         if (idle_workspaces[i] && (found = atomic_exchange(&idle_workspaces[i], NULL))) return found;
     if ((found = take_pages(WORKSPACE_SIZE))) {
-        memset(found, 0, WORKSPACE_SIZE);
+        __builtin_memset(found, 0, WORKSPACE_SIZE);
         polu_prepare(found);
     }
     return found;
@@ -124,7 +96,7 @@ static void leave_workspace(char *workspace) {
         char *none = NULL;
         if (atomic_compare_exchange_strong(&idle_workspaces[i], &none, workspace)) return;
     }
-    free(workspace);
+    give_back(workspace);
 }
 
 /* Integers cannot hold NaN or infinity, and would make an ordinary answer of them. */
@@ -132,7 +104,7 @@ static int is_lost(const polu_input *input) {
     uint32_t bits, lost = 0;
     if (!IN_INTEGERS || sizeof *input != sizeof bits) return 0;
     for (size_t i = 0; i < POLU_INPUT_SIZE; i++) {
-        memcpy(&bits, input + i, sizeof bits);
+        __builtin_memcpy(&bits, input + i, sizeof bits);
         lost |= (bits & 0x7f800000) + 0x00800000;
     }
     return lost >> 31;
@@ -149,7 +121,7 @@ static int run_inputs(void *context, int unused, uint8_t *closure) {
         const polu_input *input = call->input + n * POLU_INPUT_SIZE;
         float *output = call->output + n * POLU_OUTPUT_SIZE;
         if (is_lost(input))
-            memset(output, 0xff, POLU_OUTPUT_SIZE * sizeof *output); /* NaN */
+            __builtin_memset(output, 0xff, POLU_OUTPUT_SIZE * sizeof *output); /* NaN */
         else
             for (size_t i = 0; i < COUNT(steps); i++)
                 run_step(&steps[i], no_probe, input, output, workspace, context);
@@ -174,10 +146,17 @@ int polu_run(const polu_input *input, float *output, size_t batch, int threads) 
     return call.next < batch ? POLU_NO_MEMORY : POLU_OK;
 }
 
+#include "classify.h"
+
 const char *polu_error(int code) {
     static const char *const texts[] = {
-        "no error", "a pointer is NULL, or threads is below 1",
-        "this CPU is too old: it lacks AVX2", "out of memory"};
+        "no error",
+        "a pointer is NULL, or a size or threads is too small",
+        "this CPU is too old: it lacks AVX2",
+        "out of memory",
+        "the network takes no pictures, or was exported without --mean and --std",
+        "the picture is too thin to resize",
+        "the network gives non-finite outputs (NaN or infinity)"};
     return (size_t)code < COUNT(texts) ? texts[code] : "unknown code";
 }
 
@@ -185,4 +164,14 @@ const char *polu_class_name(size_t index) { return index < COUNT(classes) ? clas
 
 const char *polu_instructions(void) { return variant < 0 ? NULL : variant_names[variant]; }
 
-const char *polu_description(void) { return description; }
+const char *polu_description(void) { return (const char *)description; }
+
+static int run_untyped(const void *input, float *output, size_t batch, int threads) {
+    return polu_run(input, output, batch, threads);
+}
+
+const struct polu_model *OWN_MODEL(void) {
+    static const struct polu_model model = {POLU_INPUT_SIZE, POLU_OUTPUT_SIZE, POLU_CLASS_COUNT,
+                                            polu_classify, run_untyped, polu_class_name, polu_error};
+    return &model;
+}

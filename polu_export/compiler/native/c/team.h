@@ -5,13 +5,7 @@
  * its rows stay in its cache from layer to layer, and then takes from the others. The leader can
  * therefore finish every loop by itself, and never waits for a thread that has not started.
  */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdint.h>
-#include <string.h>
-#include <time.h>
 
 enum { MOST_THREADS = 256, STACK_BYTES = 4 << 20, SPIN_NANOSECONDS = 100000 };
 
@@ -26,24 +20,17 @@ static struct {
     uint8_t *closure;
     int first;
     _Alignas(64) atomic_int unfinished;
-    _Alignas(64) atomic_int led, sleepers;
-    int started;
-    pthread_t members[MOST_THREADS];
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    _Alignas(64) atomic_int sleepers;
+    int process, started;
+    thread members[MOST_THREADS];
 } team;
 
-static void relax(unsigned turn) {
-    if (turn % 256 == 255) sched_yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
-}
+/* The leader's process, or 0. A forked child finds its parent's number here and in `team`. */
+static _Alignas(64) atomic_int leader;
 
-static long long nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
+static void relax(unsigned turn) {
+    if (turn % 256 == 255) give_way();
+    spin();
 }
 
 /* The loop's fields are read only after a claim, and the loop cannot end while a claim is open. */
@@ -63,8 +50,7 @@ static void take_part(int member) {
     if (done) team.unfinished -= done;
 }
 
-static void *serve(void *place) {
-    int member = (intptr_t)place;
+static void serve(int member) {
     unsigned seen = 0;
     long long busy = nanoseconds();
     for (unsigned turn = 0; !team.stopping; turn++) {
@@ -73,52 +59,44 @@ static void *serve(void *place) {
             seen = team.loops;
             take_part(member);
             busy = nanoseconds();
-        } else if (turn % 64 || (wanted && team.led) || nanoseconds() - busy < SPIN_NANOSECONDS) {
+        } else if (turn % 64 || (wanted && leader) || nanoseconds() - busy < SPIN_NANOSECONDS) {
             relax(turn);
         } else {
-            pthread_mutex_lock(&team.lock);
+            lock_bed();
             team.sleepers++;
-            while (!team.stopping && !(team.led && member < team.size))
-                pthread_cond_wait(&team.wake, &team.lock);
+            while (!team.stopping && !(leader && member < team.size)) wait_for_bell();
             team.sleepers--;
-            pthread_mutex_unlock(&team.lock);
+            unlock_bed();
             busy = nanoseconds();
         }
     }
-    return NULL;
 }
 
 static void wake_team(void) {
-    pthread_mutex_lock(&team.lock);
-    pthread_cond_broadcast(&team.wake);
-    pthread_mutex_unlock(&team.lock);
+    lock_bed();
+    ring_bell();
+    unlock_bed();
 }
 
 /* False if another caller leads. The team may be smaller than asked, down to the leader alone. */
 static int lead_team(int size) {
-    if (atomic_exchange(&team.led, 1)) return 0;
-    cpu_set_t cores;
-    if (size > MOST_THREADS) size = MOST_THREADS;
-    if (size > team.started + 1) {
-        if (!sched_getaffinity(0, sizeof cores, &cores) && size > CPU_COUNT(&cores))
-            size = CPU_COUNT(&cores);
-        pthread_attr_t settings;
-        sigset_t all, before; /* Signals are for the caller's own threads. */
-        pthread_attr_init(&settings);
-        pthread_attr_setstacksize(&settings, STACK_BYTES);
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        for (intptr_t next = team.started + 1; next < size; team.started = next++)
-            if (pthread_create(&team.members[next], &settings, serve, (void *)next)) break;
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pthread_attr_destroy(&settings);
+    int process = this_process(), before = leader;
+    if (before == process || !atomic_compare_exchange_strong(&leader, &before, process)) return 0;
+    if (team.process != process) { /* It has none of the threads yet. */
+        __builtin_memset(&team, 0, sizeof team);
+        team.process = process;
+        make_bed();
     }
+    if (size > MOST_THREADS) size = MOST_THREADS;
+    if (size > team.started + 1 && size > usable_cores()) size = usable_cores();
+    for (int next = team.started + 1; next < size; team.started = next++)
+        if (!start_thread(&team.members[next], next, STACK_BYTES)) break;
     team.size = size > team.started ? team.started + 1 : size;
     if (team.sleepers) wake_team();
     return 1;
 }
 
-static void leave_team(void) { team.led = 0; }
+static void leave_team(void) { leader = 0; }
 
 /* Halide calls this for each parallel loop. The context is NULL unless the caller leads. */
 int halide_do_par_for(void *context, task_function task, int first, int count, uint8_t *closure) {
@@ -136,15 +114,10 @@ int halide_do_par_for(void *context, task_function task, int first, int count, u
     return 0;
 }
 
-/* When the library loads, and in a forked child, which has none of the threads. */
-static void reset_team(void) {
-    memset(&team, 0, sizeof team);
-    pthread_mutex_init(&team.lock, NULL);
-    pthread_cond_init(&team.wake, NULL);
-}
-
 static void end_team(void) {
+    if (team.process != this_process()) return;
     team.stopping = 1;
     wake_team();
-    for (int i = 1; i <= team.started; i++) pthread_join(team.members[i], NULL);
+    for (int i = 1; i <= team.started; i++) join_thread(team.members[i]);
+    team.process = 0;
 }

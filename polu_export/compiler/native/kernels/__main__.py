@@ -2,32 +2,33 @@
 
 import pickle
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 from polu_export.compiler.native.kernels.sketch import Sketch
 from polu_export.compiler.native.kernels.tiles import Cpu
 from polu_export.compiler.native.specs import Kernel
+from polu_export.compiler.native.toolchain import Zig
+from polu_export.errors import PoluError
 from polu_export.package.targets import Variant
 
 
-def compile_kernel(
-    kernel: Kernel, name: str, variant: Variant, folder: Path, cc: list[str]
-) -> None:
-    assembly = folder / f"{name}.s"
-    for form in filter(None, (variant.dot if kernel.core.precision.pack > 1 else None, variant)):
+def compile_kernel(kernel: Kernel, name: str, variant: Variant, zig: Zig) -> None:
+    is_edited = zig.target.machine == "x86_64"
+    path = zig.folder / f"{name}.{'s' if is_edited else 'o'}"
+    for form in dict.fromkeys([variant.form(kernel.core.precision.pack > 1), variant]):
         sketch = Sketch(kernel, Cpu(form.lanes, form.registers, form is variant.dot))
         kernel.core.define(sketch)
-        sketch.compile(assembly, name, form.features)
-        if not (form.forbids and re.search(rf"\n\s+({form.forbids})", assembly.read_text())):
+        sketch.compile(path, name, [zig.target.halide, form.features])
+        if not (form.forbids and re.search(rf"\n\s+({form.forbids})", path.read_text())):
             break
-    # Halide asks for data that is read only once, and ours is to stay in cache.
-    assembly.write_text(assembly.read_text().replace("prefetchnta", "prefetcht0"))
-    if subprocess.run([*cc, "-c", assembly.name], cwd=folder).returncode:
-        sys.exit(1)  # The compiler has said why.
+    if is_edited:  # Halide asks for data that is read only once, and ours is to stay in cache.
+        path.write_text(path.read_text().replace("prefetchnta", "prefetcht0"))
+        zig("-c", path.name, "-o", f"{name}.o")
 
 
 if __name__ == "__main__":
-    for job in pickle.load(sys.stdin.buffer):
-        compile_kernel(*job)
+    try:
+        for job in pickle.load(sys.stdin.buffer):
+            compile_kernel(*job)
+    except PoluError as error:
+        sys.exit(str(error))

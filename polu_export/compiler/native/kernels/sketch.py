@@ -111,9 +111,9 @@ class Sketch:
                 stride
             )
 
-    def compile(self, path: Path, name: str, features: str) -> None:
+    def compile(self, path: Path, name: str, target: Sequence[str]) -> None:
+        """To assembly or to an object, as the path's suffix says."""
         ahead = (buffer.ahead for buffer in (*self.buffers, self.result))
         arguments = [*self.probe, *ahead, *(buffer.flat for buffer in self.buffers)]
-        self.out.compile_to_assembly(
-            str(path), arguments, name, hl.Target(f"{features}-{_FEATURES}")
-        )
+        write = self.out.compile_to_assembly if path.suffix == ".s" else self.out.compile_to_object
+        write(str(path), arguments, name, hl.Target("-".join([*filter(None, target), _FEATURES])))

@@ -85,7 +85,7 @@ def multiply(
         place = ((matrix * spacing + row) * LANES + first % LANES + c % lanes) * pack + part
         return source.flat[start(dy, dx) + k * pack + part + soon(row)], weights.flat[place]
 
-    in_pairs = pack == 4 and not block.cpu.sums_four_bytes
+    in_pairs = pack == 4 and not (block.cpu.sums_four_bytes or precision.centre)
     lengths = [2 if in_pairs else pack, depth // pack, across, down]
     r = hl.RDom([(0, n) for n in lengths])
     loops, pairs = [r.x, r.y, r.z, r.w], None
@@ -98,6 +98,8 @@ def multiply(
         product, pairs = hl.i32(inner[[*loops, *variables]]), (inner, two.x)
     else:
         value, weight = factors(*loops)
+        if precision.centre:
+            value = hl.reinterpret(hl.Int(8), value ^ hl.u8(precision.centre))
         product = hl.cast(kind, value) * hl.cast(kind, weight)
     summed = fold(product, loops, lengths, variables)
     return replace(

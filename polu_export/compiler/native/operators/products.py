@@ -66,7 +66,7 @@ class Convolver:
     compact: bool = False
     integers: Integers | None = None
     spared: Collection[str] = ()
-    has_byte_products: bool = True
+    byte_form: Precision | None = BYTES
     in_shorts: bool = False  # whether, without `integers`, they take 16 bits where that is faster
     in_8_bits: list[Linear] = field(default_factory=list)  # the layers that were given them
     noise: dict[str, Array] = field(default_factory=dict)  # the most that rounding gives a value
@@ -85,13 +85,12 @@ class Convolver:
             return self._depthwise(layer)
         choices = [FLOATS, *[SHORTS] * (self.in_shorts or bool(self.integers))]
         if self.integers and not is_last:
-            choices = [
-                SHORTS,
-                *[BYTES] * (self.has_byte_products and linear.name not in self.spared),
-            ]
+            choices = [SHORTS]
+            if self.byte_form and linear.name not in self.spared:
+                choices.append(self.byte_form)
         may_transform, measured = groups == 1 and not self.compact, math.prod(x.shape) * adapts
         method = fastest(choices, window, kernel.shape[1], shape, may_transform, measured)
-        self.in_8_bits += [linear] * (method.precision is BYTES)
+        self.in_8_bits += [linear] * (method.precision is self.byte_form)
         if method.step:
             total, bias = self._winograd(layer, method.precision, method.step), linear.bias
         else:
@@ -129,10 +128,11 @@ class Convolver:
             noise = self.integers.noise(layer.linear, x.scale * most, step * most, at_peak=True)
             self.noise[layer.linear.name] = layer.linear.spread(noise)
         total = _product(layer, precision, x.node, kernel) * step
-        of_zeros = x.node.zero * step * kernel.sum(axis=(1, 2, 3))
+        zero = x.node.zero - precision.centre
+        of_zeros = zero * step * kernel.sum(axis=(1, 2, 3))
         if x.unit is None:
             return total, bias - of_zeros
-        return (total - of_zeros if x.node.zero else total) * x.unit, bias
+        return (total - of_zeros if zero else total) * x.unit, bias
 
     def _winograd(self, layer: _Layer, precision: Precision, step: int) -> Node:
         (outputs, height, width), (_, depth, taps, _) = layer.shape, layer.kernel.shape
