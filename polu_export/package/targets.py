@@ -20,6 +20,8 @@ class Variant:
     # The form for integers, if one instruction can add four products of bytes to a lane.
     dot: "Variant | None" = None
     forbids: str = ""  # instructions that `features` allows, but `needs` does not ensure
+    unrolls: bool = True  # Node's compiler starts all the loads of a long loop at once, and spills.
+    edits: tuple[tuple[str, str], ...] = ()  # instructions of Halide's, and better ones
 
     def form(self, in_integers: bool) -> "Variant":
         return self.dot if in_integers and self.dot else self
@@ -46,6 +48,7 @@ class Target:
     magic: bytes  # a pattern for the start of its libraries
     # The inputs that its byte products take, if it has any. Weights are always signed.
     byte_inputs: Literal["unsigned", "signed"] | None = "unsigned"
+    cpu: str = "baseline"  # Zig's
 
     def variants_for(self, in_integers: bool) -> list[Variant]:
         """Without those that would repeat the one before."""
@@ -59,9 +62,10 @@ class Target:
 _STACK = "-Wl,-z,stack-size=1048576"  # musl gives threads as much stack as a library asks for.
 _ELF = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--version-script=exports", _STACK)
 _BARE = ("-nostdlib", "-lkernel32", "-lucrtbase")
+_CONSOLE = (*_BARE, "-Wl,--subsystem,console,--entry,mainCRTStartup")
 _WASM = ("-Wl,--no-entry", _STACK)
 LINUX = System("Linux", "linux", ".so", "on_posix.h", _ELF)
-WINDOWS = System("Windows", "win32", ".dll", "on_windows.h", ("-shared", *_BARE), _BARE, ".lib")
+WINDOWS = System("Windows", "win32", ".dll", "on_windows.h", ("-shared", *_BARE), _CONSOLE, ".lib")
 MACOS = System("macOS", "darwin", ".dylib", "on_posix.h", ("-shared",))
 WEB = System("WebAssembly", "", ".wasm", "on_wasm.h", _WASM)
 
@@ -76,15 +80,18 @@ _ZEN4 = (
 _VNNI = Variant(
     "vnni", f"{_AVX512}-avx512_cannonlake-avx512_zen4", 16, 32, ("avx512vnni",), forbids=_ZEN4
 )
+_KEEP = (("prefetchnta", "prefetcht0"),)  # Halide asks for data that will be read only once.
 _X86 = (
-    Variant("avx2", _AVX2, 8, 16, ("avx2", "fma", "bmi2")),
-    Variant("avx512", _AVX512, 16, 32, _WIDE, _VNNI),
+    Variant("avx2", _AVX2, 8, 16, ("avx2", "fma", "bmi2"), edits=_KEEP),
+    Variant("avx512", _AVX512, 16, 32, _WIDE, _VNNI, edits=_KEEP),
 )
 _ARM = (
     Variant("neon", "", 4, 32),
     Variant("neon-dot", "", 4, 32, dot=Variant("dot", "arm_dot_prod", 4, 32, ("asimddp",))),
 )
-_SIMD = (Variant("simd128", "wasm_simd128", 4, 14),)
+# The first of each pair takes eight instructions, for the sake of NaN, which Halide ignores anyway.
+_PLAIN_ORDER = (("f32x4.min", "f32x4.pmin"), ("f32x4.max", "f32x4.pmax"))
+_SIMD = (Variant("simd128", "wasm_simd128", 4, 12, unrolls=False, edits=_PLAIN_ORDER),)
 TARGETS = {
     "x86-64": Target(
         LINUX, "x86_64", "x86_64-linux-gnu.2.28", "x86-64-linux", _X86, rb"\x7fELF.{14}\x3e\0"
@@ -103,7 +110,10 @@ TARGETS = {
         MACOS, "aarch64", "aarch64-macos.11.0", "arm-64-osx", _ARM, rb"\xcf\xfa\xed\xfe", "signed"
     ),
 }
-WASM = Target(WEB, "wasm32", "wasm32-freestanding", "wasm-32-wasmrt", _SIMD, rb"\0asm", None)
+_BROWSERS = "mvp+simd128+bulk_memory+sign_ext+nontrapping_fptoint+mutable_globals"
+WASM = Target(
+    WEB, "wasm32", "wasm32-freestanding", "wasm-32-wasmrt", _SIMD, rb"\0asm", None, _BROWSERS
+)
 _MACHINES = {"AMD64": "x86_64", "arm64": "aarch64"}  # as Windows and macOS name them
 
 

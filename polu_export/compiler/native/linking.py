@@ -20,7 +20,6 @@ from polu_export.runtime.tracing import Probe
 
 # Pictures must be resized with the same roundings on every CPU.
 _FLAGS = ("-O3", "-std=gnu23", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-g0")
-_WASM_CPU = "-mcpu=mvp+simd128+bulk_memory+sign_ext+nontrapping_fptoint+mutable_globals"
 # The loader takes two libraries with one soname for the same, and gives every caller in a process
 # the first function of a name. So ours have no soname, and a version that is their network's own.
 _EXPORTS = Template("POLU_$network { global: polu_*; local: *; };")
@@ -72,14 +71,14 @@ def link(
         (tools.folder / file).write_text(text, "utf-8")
     (tools.folder / "weights.bin").write_bytes(program.weights)
     (tools.folder / "description.bin").write_bytes(description)
-    cpu, exports = [], []
+    exports = []
     if system.import_suffix:
         exports = [f"-Wl,--out-implib,{Path(name).with_suffix(system.import_suffix)}"]
     if system is WEB:
         offered = re.findall(r"POLU_API .*?(polu_\w+)\(", contents["model.h"] + source("runtime.c"))
-        cpu, exports = [_WASM_CPU], [f"-Wl,--export={function}" for function in offered]
-    tools.zig(*_FLAGS, *cpu, f'-DPLATFORM="{system.header}"', "-c", "runtime.c", "-o", "runtime.o")
-    tools.zig("-O3", "-s", *cpu, "runtime.o", "@objects", *system.library, *exports, "-o", name)
+        exports = [f"-Wl,--export={function}" for function in offered]
+    tools.zig(*_FLAGS, f'-DPLATFORM="{system.header}"', "-c", "runtime.c", "-o", "runtime.o")
+    tools.zig("-O3", "-s", "runtime.o", "@objects", *system.library, *exports, "-o", name)
     return (tools.folder / name).read_bytes()
 
 

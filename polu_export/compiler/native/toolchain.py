@@ -56,7 +56,8 @@ class Zig:
             "ZIG_GLOBAL_CACHE_DIR": str(kept_folder("zig", self.folder)),
             "ZIG_LOCAL_CACHE_DIR": str(self.folder / "zig-local"),
         }
-        command = [str(files("ziglang") / "zig"), "cc", "-target", self.target.triple, *arguments]
+        machine = "-target", self.target.triple, f"-mcpu={self.target.cpu}"
+        command = [str(files("ziglang") / "zig"), "cc", *machine, *arguments]
         run_tool("zig", command, cwd=self.folder, env=os.environ | caches)
 
 

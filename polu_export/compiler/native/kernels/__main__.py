@@ -13,16 +13,16 @@ from polu_export.package.targets import Variant
 
 
 def compile_kernel(kernel: Kernel, name: str, variant: Variant, zig: Zig) -> None:
-    is_edited = zig.target.machine == "x86_64"
-    path = zig.folder / f"{name}.{'s' if is_edited else 'o'}"
+    path = zig.folder / f"{name}.{'s' if variant.edits else 'o'}"
     for form in dict.fromkeys([variant.form(kernel.core.precision.pack > 1), variant]):
-        sketch = Sketch(kernel, Cpu(form.lanes, form.registers, form is variant.dot))
+        sketch = Sketch(kernel, Cpu(form.lanes, form.registers, form is variant.dot, form.unrolls))
         kernel.core.define(sketch)
         sketch.compile(path, name, [zig.target.halide, form.features])
         if not (form.forbids and re.search(rf"\n\s+({form.forbids})", path.read_text())):
             break
-    if is_edited:  # Halide asks for data that is read only once, and ours is to stay in cache.
-        path.write_text(path.read_text().replace("prefetchnta", "prefetcht0"))
+    for old, new in variant.edits:
+        path.write_text(path.read_text().replace(old, new))
+    if variant.edits:
         zig("-c", path.name, "-o", f"{name}.o")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfit, polyval
 
 from polu_export.compiler.native.kernels.buffers import Expr
-from polu_export.compiler.native.kernels.polu import fit, polynomial
+from polu_export.compiler.native.kernels.polu import fit, nearest, polynomial
 
 _LOG2_E = math.log2(math.e)
 _SQUARINGS = 3
@@ -23,8 +23,8 @@ _GATES = {
 def exp2(t: Expr, rough: bool = False) -> Expr:
     """Of the nearest argument within 100 of zero."""
     t = hl.clamp(t, hl.f32(-100), hl.f32(100))
-    part = polynomial(fit("short exp" if rough else "exp"), t - hl.round(t))
-    bits = hl.reinterpret(hl.Int(32), part) + (hl.i32(hl.round(t)) << 23)
+    part = polynomial(fit("short exp" if rough else "exp"), t - hl.f32(nearest(t)))
+    bits = hl.reinterpret(hl.Int(32), part) + (nearest(t) << 23)
     return hl.reinterpret(hl.Float(32), bits)
 
 

@@ -13,12 +13,11 @@ import halide as hl
 
 from polu_export.compiler.native.kernels.buffers import Expr
 from polu_export.compiler.native.kernels.curves import gated, sigmoid, tanh
-from polu_export.compiler.native.kernels.polu import logarithm, polu
+from polu_export.compiler.native.kernels.polu import logarithm, nearest, polu
 from polu_export.compiler.native.specs import Kernel
 from polu_export.runtime.tracing import Probe
 
 LOWEST = -3.4028234e38
-_ROUNDING = 1.5 * 2**23  # Added to a float, it leaves the nearest integer in the last bits.
 
 
 def _truth(condition: Expr) -> Expr:
@@ -58,7 +57,7 @@ def to_codes(value: Expr, dtype: str) -> Expr:
     """A byte is cut down to a whole number, so its value must come with a half added."""
     if dtype == "uint8":
         return hl.u8(hl.i32(value))
-    return hl.i16(hl.reinterpret(hl.Int(32), value + hl.f32(_ROUNDING)))
+    return hl.i16(nearest(value))
 
 
 def apply_tail(

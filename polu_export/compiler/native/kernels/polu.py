@@ -15,6 +15,7 @@ _FLOAT, _INT, _BITS = hl.Float(32), hl.Int(32), hl.UInt(32)
 _MAGNITUDE, _MANTISSA, _EXPONENT = 2**31 - 1, 2**23 - 1, 0x7F800000
 _ONE, _ROOT_HALF = 0x3F800000, 0x3F3504F3  # as bits
 _SMALLEST_NORMAL = 2**23
+_ROUNDING = 1.5 * 2**23  # Added to a float, it leaves the nearest integer in the last bits.
 _CURVES: dict[str, tuple[Any, float, float, int]] = {
     "log": (lambda u: np.log2(1 + u) / u, 0.5**0.5 - 1, 2**0.5 - 1, 6),
     "exp": (np.exp2, -0.5, 0.5, 5),
@@ -39,6 +40,12 @@ def polynomial(coefficients: Sequence[float], t: Expr, factor: float = 1) -> Exp
     return total
 
 
+def nearest(x: Expr) -> Expr:
+    """The integer, for a size below 2^22. A sum rounds faster than a conversion does."""
+    bits = hl.reinterpret(_BITS, x + hl.f32(_ROUNDING))
+    return hl.reinterpret(_INT, bits - int(np.float32(_ROUNDING).view(np.uint32)))
+
+
 def _probed(x: Expr, probe: Probe) -> Expr:
     return (hl.reinterpret(_BITS, x) & probe.keep) | probe.force
 
@@ -54,7 +61,8 @@ def logarithm(x: Expr, exponent: Expr, how: Power, probe: Probe) -> Expr:
         t = (hl.f32(bits) + polynomial(fit("rough log"), _mantissa(bits), 2**23)) * exponent
         t = t + hl.f32(_ONE)
         return hl.clamp(t, hl.f32(0), hl.f32(_EXPONENT)) if how.steep else t
-    magnitude = hl.i32(_probed(x, probe) & _MAGNITUDE)
+    # With a mask in its place, LLVM would convert it as unsigned, which some CPUs do slowly.
+    magnitude = hl.reinterpret(_INT, _probed(x, probe) ^ hl.u32(_MAGNITUDE + 1))
     # A subnormal's bits, as a number, are the subnormal times 2^149.
     lifted = hl.reinterpret(_INT, hl.f32(magnitude)) - (_ROOT_HALF + (149 << 23) - 2**32)
     centred = hl.select(magnitude < _SMALLEST_NORMAL, lifted, magnitude - _ROOT_HALF)
@@ -69,12 +77,12 @@ def polu(x: Expr, t: Expr, how: Power, probe: Probe) -> Expr:
     if how.rough:
         part = polynomial(fit("rough exp"), _mantissa(hl.i32(t)), sign)
         return hl.select(x < 0, part * hl.reinterpret(_FLOAT, hl.i32(t) & _EXPONENT), x)
-    whole = hl.round(t)
-    part = hl.reinterpret(_INT, polynomial(fit("exp"), t - whole, sign))
-    first = hl.i32(whole) >> 1 if how.steep else hl.i32(whole)
+    whole = nearest(t)
+    part = hl.reinterpret(_INT, polynomial(fit("exp"), t - hl.f32(whole), sign))
+    first = whole >> 1 if how.steep else whole
     power = hl.reinterpret(_FLOAT, part + (first << 23))
     if how.steep:  # In two steps, so that it overflows and underflows as floats do.
-        power *= hl.reinterpret(_FLOAT, (hl.i32(whole) - first + 127) << 23)
+        power *= hl.reinterpret(_FLOAT, (whole - first + 127) << 23)
     is_negative = _probed(x, probe) + _MAGNITUDE < probe.span
     if how.mirrored:  # Minus infinity is not within the span, but must lose its sign.
         kept = hl.select(probe.span == 0, ~hl.u32(0), _MAGNITUDE)

@@ -12,6 +12,7 @@ class Cpu:
     lanes: int  # floats in a vector
     registers: int
     sums_four_bytes: bool = False  # whether one instruction adds four byte products to a lane
+    unrolls: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def choose_tile(
         pixels = tile.rows * tile.columns
         repeats = -(-height // tile.rows) * -(-width // tile.columns) * count // tile.vectors
         # Ten sums in flight hide the latency. Weights come from farther away than inputs.
-        busy = max(tile.vectors * pixels, tile.vectors + pixels, 10)
+        busy = max(tile.vectors * pixels, tile.vectors + pixels, min(10, cpu.registers * 2 // 3))
         return repeats * (busy + 0.7 * tile.vectors + 0.25 * pixels + 0.05 * tile.rows)
 
     tiles = (
