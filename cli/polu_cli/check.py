@@ -20,8 +20,14 @@ if TYPE_CHECKING:
 
 def print_report(report: "Report") -> None:
     from polu_export.api.reports.summary import HEADER, summary_rows
+    from polu_export.runtime.backends import has_float32
 
     print_table(HEADER, summary_rows(report))
+    if not has_float32(report.provider):
+        say(
+            f"{report.provider} has no true float32, so it was held to a share of the outputs "
+            "and, with --data, to their accuracy. The layers were tested on the CPU."
+        )
     for name, reason in report.skipped.items():
         say(f"{name} matches its checksum but was not run: {reason}.")
     for problem in report.problems:

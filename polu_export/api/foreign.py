@@ -56,12 +56,12 @@ def check_file(
         explained(f"{path.name} does not run"),
         file.network.engine(run.threads, run.provider, "all") as engine,
     ):
-        gate = Gate(ours.reference, contract)
+        gate = Gate(ours.reference, contract, provider=run.provider)
         logits = [gate.compare(MAIN, engine(golden.inputs), golden.logits, golden)]
         if data is not None:
             real = make_real(ours.reference, data.open("test", or_other=True), contract)
             actual = run_dataset(engine, real.dataset, contract, f"Checking {path.name}")
-            logits.append(gate.compare("data", actual, real.logits, real.some))
+            logits.append(gate.compare_real(actual, real))
     passed = not any(result.problem for result in logits)
     layers = _by_layer(ours, file, golden.inputs[:2], passed)
     seconds = round(time.perf_counter() - start, 3)

@@ -130,7 +130,7 @@ class Budget:
         most = min(most, len(order))
         for count in sorted({0, most, *(2**i for i in range(most.bit_length()))}):
             if count == 1:
-                some = np.concatenate([*self._first(max(4, self.contract.for_pictures().chunk))])
+                some = np.concatenate([*self.first(max(4, self.contract.for_pictures().chunk))])
                 order = by_sensitivity(model, {name: noise[name] for name in order}, some)
             content = make(spared := (*coarse, *order[:count]))
             result = self.judge(open_engine(artifact, content))
@@ -139,7 +139,7 @@ class Budget:
                 return content, tried[-1]
         return content, self.require(artifact.key, min(tried, key=lambda result: result.drop))
 
-    def _first(self, count: int) -> Iterator[Floats]:
+    def first(self, count: int) -> Iterator[Floats]:
         some = self.calibration.sample(count, by_class=True)
         return map(self.contract.to_floats, some.batches(self.contract.for_pictures()))
 

@@ -14,6 +14,7 @@ from polu_export.util.arrays import Array
 LAYERS_KEY = "polu.layers"
 VARIANT_KEY = "polu.variant"
 NHWC = "@nhwc"
+HALF_STEP = 2.0**-11  # one rounding of float16
 
 
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,6 +27,7 @@ class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
     offset: tuple[float, ...] = ()
     # In a lossy file: whether more than the rounding of the output sets this layer apart.
     lossy: bool = False
+    step: float = 0  # in a file of floats that are coarser than float32, their rounding
 
 
 class Noise(NamedTuple):

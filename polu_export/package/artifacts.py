@@ -7,6 +7,7 @@ from typing import Any, Literal
 from polu_export.package.targets import LINUX, MACOS, WEB, WINDOWS, System
 
 MAX_DROP = 0.5  # the points of top-1 that a lossy file may lose by default
+COARSE_SHARE = 0.02  # of its largest output, by which a network in 16 bits may typically err
 Form = Literal["float32", "uint8"]  # what the files take
 Input = Literal[Form, "picture"]
 
@@ -69,7 +70,7 @@ def _libraries(system: System) -> list[Artifact]:
             purpose="The same with 16-bit products, whose scales each picture sets.",
             lossy=True,
             weight_error=2**-8,  # one step of bfloat16
-            output_error=0.02,
+            output_error=COARSE_SHARE,
         ),
     ]
 
@@ -116,7 +117,7 @@ ARTIFACTS = (
         key="fp16",
         name="model.fp16.onnx",
         flags=("fp16",),
-        purpose="The network at half the size, with its weights stored in float16.",
+        purpose="The network in half precision, for GPUs, at half the size.",
         builder="compiler.fp16:build",
         lossy=True,
         weight_error=2e-3,

@@ -14,6 +14,7 @@ from polu_export.runtime.backends.onnx import Session
 from polu_export.runtime.tracing import Traceable
 from polu_export.util.arrays import OUTPUT, Array, Floats, per_channel
 
+_HALF = onnx.TensorProto.FLOAT16
 _PROBE = -0.03  # Far enough from -1 for an exponent to show.
 
 Values = Mapping[str, Floats]  # layers by name: float, channels first
@@ -93,6 +94,10 @@ class ExposedGraph:
     def _run(self, wanted: Sequence[str], fed: Mapping[str, Array]) -> Values:
         forms = {layer: forms[0] for layer, forms in self._forms.items() if layer.name in wanted}
         outputs = list(dict.fromkeys(forms.values()))  # Two layers may share their codes.
+        halves = {
+            v.name for v in self.model.graph.value_info if v.type.tensor_type.elem_type == _HALF
+        }
+        fed = {name: x.astype(np.float16) if name in halves else x for name, x in fed.items()}
         content, inputs = cut(self.model, outputs, fed)
         inputs = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
         found = Session(content, once=True, **self._session).run(inputs, outputs)
@@ -101,6 +106,7 @@ class ExposedGraph:
             value = found[name]
             if name == layer.codes:
                 value = dequantize(layer, value, value.ndim)
+            value = value.astype(np.float32, copy=False)
             values[layer.name] = np.moveaxis(value, -1, 1) if name.endswith(NHWC) else value
         return values
 

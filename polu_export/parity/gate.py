@@ -10,24 +10,25 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 import onnx
+from msgspec.structs import astuple
 
 from polu_export.data.dataset import Dataset
 from polu_export.data.synthetic import for_layers
 from polu_export.errors import explained
 from polu_export.graph.layers import Noise
 from polu_export.graph.protos import weights_aside, without_bytes_input
-from polu_export.package.artifacts import MAX_DROP, ONNX, PLAIN, Artifact
+from polu_export.package.artifacts import COARSE_SHARE, MAX_DROP, ONNX, PLAIN, Artifact
 from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
 from polu_export.parity.exposed import Exposed, ExposedGraph, ExposedProgram
 from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, take_fingerprints
-from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden
+from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden, within_share
 from polu_export.parity.layers import judge_layers
 from polu_export.parity.logits import compare_logits, within_rounding
 from polu_export.parity.pictures import graph_defect, program_defect
 from polu_export.parity.reference import Reference, graph_reference
 from polu_export.parity.rounding import outputs_moved
-from polu_export.runtime.backends import CPU
+from polu_export.runtime.backends import CPU, has_float32
 from polu_export.runtime.backends.onnx import Level, PackagedSession
 from polu_export.runtime.backends.program import Program
 from polu_export.runtime.engine import AnyBatch, Engine, open_engine
@@ -129,6 +130,9 @@ class Gate:
 
     def compare(self, label: str, actual: Floats, expected: Floats, like: Golden) -> LogitResult:
         """Rounding inside the network is worked out only if the usual limits do not suffice."""
+        if not has_float32(self.provider):
+            pairs = map(astuple, (like.limits, within_share(like, COARSE_SHARE).limits))
+            return compare_logits(label, actual, expected, Limits(*map(max, *pairs)), self.contract)
         result = compare_logits(label, actual, expected, like.limits, self.contract)
         if not (result.problem and self.reference.graph) or self.reference.quantized:
             return result
@@ -141,7 +145,16 @@ class Gate:
     ) -> LogitResult:
         with open_engine(artifact, content, self.threads, self.provider) as engine:
             actual = run_dataset(engine, real.dataset, self.contract, f"Checking {artifact.name}")
-        if not artifact.lossy:
+        return self.compare_real(actual, real, artifact.lossy, accuracy)
+
+    def compare_real(
+        self,
+        actual: Floats,
+        real: RealImages,
+        lossy: bool = False,
+        accuracy: LossyResult | None = None,
+    ) -> LogitResult:
+        if not lossy and has_float32(self.provider):
             return self.compare("data", actual, real.logits, real.some)
         result = compare_logits("data", actual, real.logits, None, self.contract)
         if accuracy and accuracy.loss is None:
@@ -167,7 +180,9 @@ class Gate:
             file: Exposed
             if artifact.format is ONNX:
                 model, weights = stack.enter_context(weights_aside(content))
-                options = {"threads": self.threads, "provider": self.provider, "level": self.level}
+                # A layer's limit holds only in true float32.
+                provider = self.provider if has_float32(self.provider) else CPU
+                options = {"threads": self.threads, "provider": provider, "level": self.level}
                 file = ExposedGraph(model, weights=weights, **options)
             else:
                 engine = stack.enter_context(open_engine(artifact, content, self.threads))

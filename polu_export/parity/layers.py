@@ -11,12 +11,12 @@ from string import ascii_lowercase
 
 import numpy as np
 
-from polu_export.graph.layers import Layer, Noise
+from polu_export.graph.layers import HALF_STEP, Layer, Noise
 from polu_export.package.results import LayerResult
 from polu_export.parity.exposed import Exposed, Values, dequantize
 from polu_export.parity.logits import MARGIN
 from polu_export.parity.reference import LayerReference, Reference, graph_reference, renamed
-from polu_export.parity.rounding import HALF_STEP, noisy, shaken
+from polu_export.parity.rounding import noisy, shaken
 from polu_export.util.arrays import Array, Floats, per_channel
 from polu_export.util.memory import Shelf
 
@@ -82,7 +82,8 @@ def _judge(
     results = _results(file, errors, allowances, weight_error, {})
     if (over := [r.name for r in results if not r.passed]) and reference.graph:
         graph, own = reference.graph.load(), reference.graph.names
-        forms = graph, shaken(graph, HALF_STEP * bool(weight_error))
+        step = max(layer.step for layer in file.layers)
+        forms = graph, shaken(graph, HALF_STEP * bool(weight_error), step)
         exact, rounded = (renamed(graph_reference(form, own), reference.names) for form in forms)
         limits = _rounding_limits(file, actual, encoded, x, over, exact, rounded)
         results = _results(file, errors, allowances, weight_error, limits)
@@ -180,6 +181,7 @@ def _results(
     for layer, skipped in steps(file.layers, file.held):
         found = errors[layer.name]
         limit = ACTIVATION_LIMIT if layer.activation and not skipped else LIMIT + weight_error
+        limit += 2 * layer.step  # Its input and its output are rounded.
         if layer.lossy:
             limit = allowances.get(layer.name, limit)
         found, limits = np.broadcast_arrays(found, np.maximum(limit, rounding.get(layer.name, 0)))

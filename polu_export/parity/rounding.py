@@ -24,7 +24,6 @@ STEP = 2.0**-22  # four roundings of float32, since an operator makes several
 # A sum's roundings add up as the root of its length. Those of like terms add up as the length
 # itself, which runtimes divide among a vector's lanes.
 _ADDITION, _PARTS = 2.0**-24, 16
-HALF_STEP = 2.0**-11  # one rounding of float16
 _REDUCING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
 _CANCELLING = {
     "Add", "BatchNormalization", "GroupNormalization", "InstanceNormalization",
@@ -35,8 +34,10 @@ _FROM_ONE = {"Celu", "Elu", "Erf", "HardSigmoid", "Selu", "Sigmoid", "Softplus",
 _FROM_ONE_TIMES_X = {"Gelu", "HardSwish", "Mish"}
 
 
-def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
-    """A copy with the same names. `weight_step` is how coarsely its weights may be rounded."""
+def shaken(
+    model: onnx.ModelProto, weight_step: float = 0, value_step: float = 0
+) -> onnx.ModelProto:
+    """A copy with the same names. The steps say how coarsely weights and values may be rounded."""
     result = onnx.shape_inference.infer_shapes(model)
     graph, shaker = result.graph, _Shaker(result.graph)
     floats = {
@@ -55,7 +56,7 @@ def shaken(model: onnx.ModelProto, weight_step: float = 0) -> onnx.ModelProto:
         node, kind = onnx.NodeProto(), "" if original.domain else original.op_type
         node.CopyFrom(original)
         if kind in WEIGHTED | _REDUCING | _CANCELLING:
-            step = STEP + weight_step * (kind in WEIGHTED)
+            step = STEP + value_step + weight_step * (kind in WEIGHTED)
             node.input[:] = [shaker.moved(n, step) if n in floats else n for n in node.input]
         if (
             kind in WEIGHTED | _REDUCING | _FROM_ONE | _FROM_ONE_TIMES_X

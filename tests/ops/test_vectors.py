@@ -40,7 +40,7 @@ FORMS = {
         ir.to_proto(graph(x, *rest))
     ).run(None, {"x": x})[0],
     "native": lambda x, *rest: Library(native_library(graph(x, *rest)), 1)(x),
-    "fp16": lambda x, *rest: run(halve(graph(x, *rest)), x),
+    "fp16": lambda x, *rest: run(halve(graph(x, *rest), [x]), x),
     "lowering": lambda x, *rest: run(make_fast(graph(x, *rest)), x),
 }
 

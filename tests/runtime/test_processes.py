@@ -98,3 +98,17 @@ def test_the_library_leaves_the_process_as_it_found_it(checkpoint, data, tmp_pat
     command = [sys.executable, "-c", UNCHANGED, checkpoint, tmp_path / "p", data]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1000:]
+
+
+def test_a_thread_that_outlives_the_main_one_is_served(package):
+    code = """
+import sys, threading, numpy
+from polu_export import Predictor
+predictor = Predictor(sys.argv[1], threads=2)
+def serve():
+    threading.main_thread().join()
+    pictures = numpy.zeros((4, 16, 16, 3), "uint8")
+    print(len(predictor.logits(pictures.swapaxes(1, 3))), len([*predictor.predict_many(pictures)]))
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, package], timeout=60) == b"4 4\n"

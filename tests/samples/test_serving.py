@@ -1,9 +1,11 @@
 """The samples run in the real servers."""
 
 import http.client
+import io
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -17,7 +19,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from fastapi.testclient import TestClient
 from google.protobuf import text_format
+from PIL import Image
 from torch import nn
 
 import polu_export
@@ -46,6 +50,15 @@ def workers(server):
 
 def megabytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def test_fastapi_refuses_small_files_of_huge_pictures(package, monkeypatch):
+    monkeypatch.setenv("POLU_PACKAGE", str(package))
+    client = TestClient(runpy.run_path(ROOT / "samples" / "fastapi_app.py")["app"])
+    for size, status in {(8000, 7000): 413, (1, 5000): 413, (400, 300): 200}.items():
+        Image.new("1", size).save(content := io.BytesIO(), "png")
+        assert client.post("/predict", content=content.getvalue()).status_code == status
+    assert client.post("/predict", content=b"no picture").status_code == 400
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -10,6 +10,8 @@ from polu_export.errors import PoluError
 from polu_export.util.arrays import Array
 
 CPU = "CPUExecutionProvider"
+# Providers that may compute a float32 graph in TF32, bfloat16 or float16, as they see fit.
+_COARSE = ("coreml", "nvtensorrtrtx", "openvino", "qnn", "tensorrt")
 
 
 class Backend(Protocol):
@@ -21,6 +23,10 @@ class Backend(Protocol):
 
 def is_cpu(provider: str) -> bool:
     return provider.lower() in ("cpu", CPU.lower())
+
+
+def has_float32(provider: str) -> bool:
+    return provider.lower().removesuffix("executionprovider") not in _COARSE
 
 
 def require_cpu(provider: str, what: str) -> None:

@@ -23,8 +23,9 @@ _LEVELS = {
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
+_CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 # By default, CUDA rounds the factors of float32 products to 10 bits.
-_PROVIDER_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
+_PROVIDER_OPTIONS = {_CUDA: {"use_tf32": "0"}}
 # Whatever the provider, onnxruntime works out shapes on the CPU, with these operators.
 _FOR_SHAPES = {
     "Add", "Cast", "Concat", "ConstantOfShape", "Div", "Equal", "Gather", "Mod", "Mul", "Range",
@@ -69,11 +70,13 @@ class Session:
         options.add_session_config_entry(
             "session.record_ep_graph_assignment_info", str(int(provider != CPU))
         )
-        if provider in _PROVIDER_OPTIONS:
+        # TensorRT leaves to CUDA what it cannot run.
+        chain = [provider, *[_CUDA] * (provider == _TENSORRT)]
+        if _CUDA in chain:
             ort.preload_dlls()  # CUDA's libraries from PyPI lie where the loader does not look.
         if weights:
             options.add_session_config_entry(_EXTERNAL_FOLDER, weights)
-        providers = [(provider, _PROVIDER_OPTIONS.get(provider, {}))]
+        providers = [(name, _PROVIDER_OPTIONS.get(name, {})) for name in chain]
         with explained(f"onnxruntime cannot load the model on {provider}"), ExitStack() as stack:
             source = stack.enter_context(spilled(content)) if once else content
             self._session: Any = ort.InferenceSession(
