@@ -20,6 +20,7 @@ from polu_export.package.artifacts import PLAIN, Artifact
 from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.package.read import Package, is_in_package, open_package
 from polu_export.package.results import FileResult, Report
+from polu_export.parity.exposed import ExposedGraph
 from polu_export.parity.gate import Gate, describe_differences, make_real
 from polu_export.parity.golden import load_record, make_golden
 from polu_export.parity.reference import Reference, SourceGraph, graph_reference
@@ -147,4 +148,5 @@ def _own_reference(package: Package) -> Reference:
         SourceGraph(lambda: model) if model.graph.node else None,
         is_quantized(model.graph.node),
     )
-    return Reference("golden data", Engine(load), graph_reference(model), graph, None, quantized)
+    layers, largest = graph_reference(model), max(ExposedGraph(model).sizes().values(), default=0)
+    return Reference("golden data", Engine(load), layers, graph, None, quantized, largest)

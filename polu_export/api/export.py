@@ -117,6 +117,7 @@ def export(
         real = images and make_real(traced.reference, images[1], contract, few=True)
         gate = Gate(traced.reference, contract, real, fingerprints={})
         writer = _Writer(folder, gate, make_goldens(traced.reference, contract))
+        writer.write(example_files(contract, traced.reference.run))
         for artifact, build in builders.items():
             writer.add(artifact, job, build, options.triton)
         manifest = writer.finish(traced, job)
@@ -207,10 +208,10 @@ class _Writer:
             raise MismatchError(
                 f"{artifact.name} fails parity, so nothing was written: {result.problem}"
             )
-        self._write({artifact.name: built.content} | built.companions)
+        self.write({artifact.name: built.content} | built.companions)
         if for_triton and artifact.format is ONNX and artifact is not PLAIN:
             dims = Session(built.content, once=True).output_dims
-            self._write(triton.repository(artifact, built.content, job.contract, dims))
+            self.write(triton.repository(artifact, built.content, job.contract, dims))
         self.held_to[artifact] = goldens
         if built.accuracy:
             self.accuracy[artifact.key] = built.accuracy
@@ -221,8 +222,7 @@ class _Writer:
         record = dump_record(self.goldens, self.held_to, self.gate.fingerprints or {}, job.contract)
         variant = job.model.metadata_props.get(VARIANT_KEY)
         readme = package_readme([*self.held_to], job.contract, variant is not None)
-        self._write({GOLDEN: record, README: readme.encode()})
-        self._write(example_files(job.contract, traced.reference.run))
+        self.write({GOLDEN: record, README: readme.encode()})
         manifest = Manifest(
             written_with=versions(),
             source=job.source.origin,
@@ -249,7 +249,7 @@ class _Writer:
                 return 100 * float((answers == contract.labels_of(real.dataset)).mean())
         return None
 
-    def _write(self, contents: dict[str, bytes]) -> None:
+    def write(self, contents: dict[str, bytes]) -> None:
         for name, content in contents.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_bytes(content)

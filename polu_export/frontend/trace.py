@@ -1,5 +1,6 @@
 """A source as an ONNX graph, and as the reference that every file is then held to."""
 
+import math
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -9,7 +10,7 @@ from polu_export.frontend.networks import Graph
 from polu_export.frontend.passes import Canonical
 from polu_export.frontend.source import Source
 from polu_export.graph.operators import is_quantized
-from polu_export.graph.tools import item_shape
+from polu_export.graph.tools import item_shape, known_sizes
 from polu_export.package.artifacts import Input
 from polu_export.package.contract import Contract
 from polu_export.parity.reference import Reference
@@ -31,7 +32,9 @@ def trace(source: Source, dynamic_size: bool = False, form: Input = "float32") -
     if dynamic_size and item_shape(canonical.model.graph.inputs[0]):
         raise PoluError("the network takes only one size of picture: drop --dynamic-size")
     quantized = is_quantized(canonical.model.graph)
-    reference = Reference(source.network.name, run, layers, plain, batch, quantized)
+    values = (value for node in canonical.model.graph for value in node.outputs)
+    largest = max((math.prod(known_sizes(value)) for value in values), default=0)
+    reference = Reference(source.network.name, run, layers, plain, batch, quantized, largest)
     return Traced(canonical, contract, reference)
 
 

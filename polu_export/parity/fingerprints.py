@@ -43,16 +43,19 @@ class _Patterns(Mapping[str, Floats]):
 def take_fingerprints(
     reference: LayerReference, x: Floats, shapes: Mapping[str, tuple[int, ...]]
 ) -> Fingerprints:
-    given, found = _Patterns(shapes), {}
+    given = _Patterns(shapes)
+    found: Fingerprints = {}
     for group in groups({name: math.prod(shape) for name, shape in shapes.items()}):
-        for name, value in zip(group, reference(x, given, group), strict=True):
-            value = np.nan_to_num(value, copy=False, posinf=0, neginf=0)
-            rows = value.reshape(*value.shape[:2], -1)
-            count = len(rows) * rows.shape[2]
-            weights = np.resize(_noise(), (len(rows), rows.shape[2], _PROJECTIONS))
-            sums = (rows @ weights).sum(axis=0) / math.sqrt(count)
-            found[name] = np.column_stack([sums, np.sqrt(mean_square(value))]).astype(np.float32)
+        found.update(zip(group, map(_fingerprint, reference(x, given, group)), strict=True))
     return found
+
+
+def _fingerprint(value: Floats) -> Array:
+    value = np.nan_to_num(value, copy=False, posinf=0, neginf=0)
+    rows = value.reshape(*value.shape[:2], -1)
+    weights = np.resize(_noise(), (len(rows), rows.shape[2], _PROJECTIONS))
+    sums = (rows @ weights).sum(axis=0) / math.sqrt(len(rows) * rows.shape[2])
+    return np.column_stack([sums, np.sqrt(mean_square(value))]).astype(np.float32)
 
 
 def compare_fingerprints(actual: Fingerprints, recorded: Fingerprints) -> Errors:

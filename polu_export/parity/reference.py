@@ -33,6 +33,7 @@ class Reference:
     graph: SourceGraph | None = None
     batch: int | None = None  # set if `layers` takes only this many inputs
     quantized: bool = False  # whether it rounds its own values to bytes
+    largest_layer: int = 0  # in values, for one input
     # Its name for each layer of a package that it has, if the package has names of its own.
     names: Mapping[str, str] | None = None
 

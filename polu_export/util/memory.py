@@ -22,9 +22,9 @@ def spilled(content: bytes) -> Iterator[bytes | str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(content)
-        _return_freed_memory()
+        return_freed_memory()
         yield str(path)
-    _return_freed_memory()
+    return_freed_memory()
 
 
 class Shelf(Mapping[str, Array]):
@@ -52,7 +52,7 @@ class Shelf(Mapping[str, Array]):
         self._folder.cleanup()
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps the holes that a freed model's tensors leave, and large blocks never fit them."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -13,7 +13,7 @@ from polu_export.package.contract import CONTRACT_KEY, Contract
 from polu_export.runtime.backends import CPU
 from polu_export.util.arrays import INPUT, Array
 from polu_export.util.machine import usable_cores
-from polu_export.util.memory import spilled
+from polu_export.util.memory import return_freed_memory, spilled
 
 Level = Literal["none", "basic", "extended", "all"]
 _LEVELS = {
@@ -22,6 +22,7 @@ _LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_LARGE_INPUT = 2**21  # bytes
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 _CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 # By default, CUDA rounds the factors of float32 products to 10 bits.
@@ -63,7 +64,8 @@ class Session:
         options.intra_op_num_threads = threads or usable_cores()
         options.graph_optimization_level = _LEVELS[level]
         options.log_severity_level = 4  # Its errors reach us as exceptions.
-        options.enable_cpu_mem_arena = not once
+        options.enable_cpu_mem_arena = options.enable_mem_reuse = not once
+        options.enable_mem_pattern = not once
         options.add_session_config_entry("session.disable_prepacking", str(int(once)))
         # Idle workers would otherwise spin on, and take cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -84,6 +86,7 @@ class Session:
             )
         if provider != CPU:
             self._require_placement(provider)
+        self._once = once
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
@@ -103,6 +106,8 @@ class Session:
             raise PoluError(f"{provider} would leave {left} to the CPU")
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        if self._once and sum(x.nbytes for x in inputs.values()) > _LARGE_INPUT:
+            return_freed_memory()
         return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
 
     def __call__(self, batch: Array) -> Array:
