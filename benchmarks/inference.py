@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -56,6 +57,12 @@ _FLOAT, _ANY = ("float32",), ("float32", "bf16", "int8")
 AGAINST = {NATIVE: _FLOAT, NATIVE_INT16: _ANY[:2], NATIVE_INT: _ANY, FAST: _FLOAT, INT8: _ANY}
 
 
+class Result(NamedTuple):
+    precision: str
+    ms: float  # the median for one image
+    error: float  # relative to the largest output
+
+
 class Field:
     """Everything that runs one network. Integer files have as many 8-bit layers as they can."""
 
@@ -92,29 +99,30 @@ class Field:
 
     def measure(
         self, threads: int, batch: int, skip: tuple[str, ...], rounds: int
-    ) -> dict[str, tuple[str, float]]:
-        """Each entry's precision and its median milliseconds per image."""
+    ) -> dict[str, Result]:
         torch.set_num_threads(threads)
         x = np.resize(self.inputs, (batch, *self.inputs.shape[1:]))
         expected, jobs, precisions = self.network(torch.tensor(x[:1])).detach().numpy(), {}, {}
+        errors = {}
         for name, precision, build in self.entries(threads, batch):
             if not any(word in name for word in skip):
                 jobs[name], precisions[name] = partial(build(), x), precision
+                errors[name] = np.abs(jobs[name]()[:1] - expected).max() / np.abs(expected).max()
                 if name in (FAST, NATIVE) or precision == "float32":  # Only right answers count.
-                    found, limit = jobs[name]()[:1], 0.02 * np.abs(expected).max()
-                    np.testing.assert_allclose(found, expected, atol=limit)
+                    assert errors[name] <= 0.02, name
         # The pause lets the last entry's idle threads stop spinning.
         times = interleave(jobs, 0.12 * rounds, rounds, pause=0.03)
         return {
-            name: (precisions[name], 1000 * float(np.median(times[name])) / batch) for name in jobs
+            name: Result(precisions[name], 1000 * np.median(times[name]) / batch, errors[name])
+            for name in jobs
         }
 
 
-def ratios(results: dict[str, tuple[str, float]]) -> Iterator[str]:
+def ratios(results: dict[str, Result]) -> Iterator[str]:
     """For each of our files: its time, and how many times as fast it is as its fastest peer."""
     for name, kinds in AGAINST.items():
-        ours = [ms for entry, (_, ms) in results.items() if entry.startswith(name)]
-        best, peer = min((ms, entry) for entry, (kind, ms) in results.items() if kind in kinds)
+        ours = [ms for entry, (_, ms, _) in results.items() if entry.startswith(name)]
+        best, peer = min((ms, entry) for entry, (kind, ms, _) in results.items() if kind in kinds)
         yield f"{min(ours):.2f} ms, {best / min(ours):.2f}x {peer}" if ours else ""
 
 
@@ -138,9 +146,14 @@ def main(
             columns = {s: field.measure(*SETTINGS[s], skip, rounds) for s in settings or SETTINGS}
         entries = list(columns.values())[-1]
         rows = [
-            [e, *(f"{c[e][1]:.2f}" if e in c else "" for c in columns.values())] for e in entries
+            [
+                e,
+                *(f"{c[e].ms:.2f}" if e in c else "" for c in columns.values()),
+                f"{last.error:.1e}",
+            ]
+            for e, last in entries.items()
         ]
-        print(f"\n{table([f'{name}, ms per image', *columns], rows)}\n")
+        print(f"\n{table([f'{name}, ms per image', *columns, 'error'], rows)}\n")
         rows = [[label, *ratios(column)] for label, column in columns.items()]
         print(table([name, *AGAINST], rows), flush=True)
 

@@ -27,6 +27,7 @@ from polu_export.package.contract import Contract
 from polu_export.package.targets import host_target
 from polu_export.runtime.backends.native import Library
 from polu_export.runtime.backends.onnx import Session
+from polu_export.runtime.backends.program import require
 from tests.helpers import UNIT, parse, picture
 
 METHODS = [(name, True) for name in INTERPOLATIONS] + [(name, False) for name in FILTERS]
@@ -221,9 +222,12 @@ def test_a_library_refuses_what_is_no_picture(native_package):
         Library((native_package / "model.native.so").read_bytes(), 1),
         np.ones(12, "B"),
     )
+    y = np.full(3, np.nan, np.float32)
     with library.calls() as calls:
         for arguments in ((0, 2, 2, 6), (pixels, 0, 2, 6), (pixels, 2, -1, 6), (pixels, 2, 2, 5)):
-            assert calls("polu_classify", *arguments, np.empty(3, "f"), 1) == 1
-        assert calls("polu_probabilities", np.full(3, np.nan, "f"), np.empty(3, "f")) == 6
+            with pytest.raises(PoluError, match="NULL, or a size"):
+                require(calls, "polu_classify", *arguments, y, 1)
+        with pytest.raises(PoluError, match="non-finite"):
+            require(calls, "polu_probabilities", y, y.copy())
     with pytest.raises(PoluError, match="too thin"):
         library.classify(np.zeros((1, 600_000, 3), np.uint8))

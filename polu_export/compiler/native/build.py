@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from polu_export.compiler.calibrate import calibrate
+from polu_export.compiler.calibrate import Place, Range, calibrate
 from polu_export.compiler.integers import Integers
 from polu_export.compiler.job import Built, Job
+from polu_export.compiler.linear import Linear
 from polu_export.compiler.native.describe import describe
 from polu_export.compiler.native.emulation import emulate
 from polu_export.compiler.native.linking import header, link, source
@@ -20,6 +21,7 @@ from polu_export.compiler.native.precisions import BYTE_FORMS
 from polu_export.compiler.native.program import make_program
 from polu_export.compiler.native.reading import for_one_input, read_graph
 from polu_export.compiler.native.toolchain import Toolchain
+from polu_export.data.synthetic import synthetic_inputs
 from polu_export.graph.layers import LAYERS_KEY, decode_layers
 from polu_export.package.artifacts import Artifact
 from polu_export.package.targets import WASM, chosen_target, host_target
@@ -50,11 +52,19 @@ class Builder:
         own = (tools or self.runnable).target.byte_inputs
         form = self.tools.target.byte_inputs and BYTE_FORMS[own or "unsigned"]
         compact = self.job.options.compact
-        convolve = Convolver(compact, self.integers, spared, form, self.artifact.lossy)
+        in_shorts = self.artifact.lossy
+        convolve = Convolver(compact, self.integers, spared, form, in_shorts, self._usual_size)
         reading = Reading(convolve, bool(self.integers))
         output = read_graph(self.model.graph, self.job.contract, reading)
         convolve.finish(output)
         return output, convolve, reading
+
+    def _usual_size(self, layer: Linear) -> float:
+        return float(self._made_up[layer.source].power.mean() ** 0.5)
+
+    @cached_property
+    def _made_up(self) -> dict[Place, Range]:
+        return calibrate(self.model, (), [synthetic_inputs(self.job.contract.shape)[:1]])
 
     def library(self, spared: Collection[str] = ()) -> bytes:
         """One that this machine can run."""

@@ -75,10 +75,12 @@ class _Loaded:
     def hold(self, array: Array) -> Array:
         return np.ascontiguousarray(array)
 
-    def __call__(self, function: str, *arguments: int | Array) -> int:
+    def address(self, held: Array) -> int:
+        return held.ctypes.data
+
+    def __call__(self, function: str, *arguments: int) -> int:
         # No function has more arguments than fit in registers or in slots of this size.
-        words = (ctypes.c_size_t(x if isinstance(x, int) else x.ctypes.data) for x in arguments)
-        return int(getattr(self._library, function)(*words))
+        return int(getattr(self._library, function)(*map(ctypes.c_size_t, arguments)))
 
     def text(self, function: str, *arguments: int) -> bytes:
         return bytes(getattr(self._library, function)(*arguments))

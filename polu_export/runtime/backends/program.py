@@ -19,15 +19,17 @@ class Calls(Protocol):
     def hold(self, array: Array) -> Array:
         """The same values, in one piece of memory that the program can reach."""
 
-    def __call__(self, function: str, *arguments: int | Array) -> int:
-        """An array is passed by its address, and must be held."""
+    def address(self, held: Array) -> int: ...
+
+    def __call__(self, function: str, *arguments: int) -> int: ...
 
     def text(self, function: str, *arguments: int) -> bytes:
         """The string that a function returns."""
 
 
 def require(calls: Calls, function: str, *arguments: int | Array) -> None:
-    if code := calls(function, *arguments):
+    """An array is passed by its address, and must be held."""
+    if code := calls(function, *(x if isinstance(x, int) else calls.address(x) for x in arguments)):
         raise PoluError(f"the compiled model failed: {calls.text('polu_error', code).decode()}")
 
 
@@ -87,12 +89,13 @@ class Program(ABC):
         y = calls.hold(np.empty(self.description.contract.output_shape, np.float32))
         arrays = calls.hold(self._checked(x)), y, raw[-raw.ctypes.data % 64 :]
         room = calls.hold(np.array(Probe(), np.uint32))
-        calls("polu_prepare", arrays[2])
+        given, places = calls.address(room), [*map(calls.address, arrays)]
+        calls("polu_prepare", places[2])
 
-        def step(index: int, probe: Probe | None) -> None:
+        def step(index: int, probe: Probe | None, kept: object = arrays) -> None:
             if probe:
                 room[:] = probe
-            calls("polu_step", index, room if probe else 0, *arrays)
+            calls("polu_step", index, given if probe else 0, *places)
 
         return step, arrays[2]
 

@@ -45,9 +45,11 @@ class _Instance:
         room[...] = array
         return room
 
-    def __call__(self, function: str, *arguments: int | Array) -> int:
-        words = (x if isinstance(x, int) else x.ctypes.data - self._base for x in arguments)
-        return int(self._exports[function](self._store, *words) or 0) % _ADDRESSES
+    def address(self, held: Array) -> int:
+        return held.ctypes.data - self._base
+
+    def __call__(self, function: str, *arguments: int) -> int:
+        return int(self._exports[function](self._store, *arguments) or 0) % _ADDRESSES
 
     def text(self, function: str, *arguments: int) -> bytes:
         return bytes(self._bytes(self(function, *arguments)).value)

@@ -230,6 +230,17 @@ def test_the_16_bit_library_neither_clips_nor_overflows():
         np.testing.assert_allclose(library(x), run(model, x), rtol=5e-3)
 
 
+@pytest.mark.parametrize(("size", "passes"), [(1, 0), (1e-4, 1)])
+def test_after_a_clip_16_bits_take_a_fixed_step_if_that_is_fine_enough(size, passes):
+    body = "a = Mul(x, size) c = Clip(a, low, high) b = Conv(c, w) y = Neg(b)"
+    model = parse(body, (64, 8, 8), size=float(size), low=0.0, high=6.0, w=normal(256, 64, 1, 1))
+    library, x = Library(native_library(model, key="native-int16"), 1), normal(2, 64, 8, 8) * 9
+    stages = library.description.stages
+    assert [stage.dtype for stage in stages if stage.multiplications] == ["int16"]
+    assert sum(stage.core == "Across" for stage in stages) == passes
+    assert relative_error(library(x), run(model, x)) < 1e-3
+
+
 def test_inputs_far_past_the_calibrated_range_saturate():
     model = parse("c = Conv(x, w) y = Relu(c)", (64, 12, 12), w=np.ones((32, 64, 3, 3)))
     library = Library(native_library(model, [np.ones((1, 64, 12, 12), np.float32)]), 1)

@@ -26,6 +26,14 @@ class Coded:
     longest: float = 0  # of a pixel's codes as a vector, if the unit bounds that
 
 
+def bound(x: Node) -> float:
+    """The largest size that its values can have: infinite, unless it is clipped at both ends."""
+    ends = {}
+    while x.kind in ("Min", "Max") and x.kind not in ends and x.inputs[1].array is not None:
+        ends[x.kind], x = float(np.abs(x.inputs[1].array).max()), x.inputs[0]
+    return max(ends.values()) or math.inf if len(ends) == 2 else math.inf
+
+
 def fixed_codes(
     x: Node, precision: Precision, scale: Array, zero: int, largest: float, narrow: bool
 ) -> Coded:

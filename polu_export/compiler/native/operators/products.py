@@ -1,7 +1,7 @@
 """A convolution or a dense layer as nodes: in float32, or in 16 or 8 bits."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,6 +28,7 @@ from polu_export.util.arrays import Array
 
 _NARROW = 4  # channels
 _HEADROOM = 2  # 16 bits can afford room for images that calibration did not see.
+_FIXED_ERROR = 2**-9  # as much as one rounding to bfloat16
 
 
 def weighted(site: Site) -> View:
@@ -68,6 +69,8 @@ class Convolver:
     spared: Collection[str] = ()
     byte_form: Precision | None = BYTES
     in_shorts: bool = False  # whether, without `integers`, they take 16 bits where that is faster
+    # Then also the root mean square of a layer's input, on a made-up picture.
+    usual_size: Callable[[Linear], float] = lambda _: 0
     in_8_bits: list[Linear] = field(default_factory=list)  # the layers that were given them
     noise: dict[str, Array] = field(default_factory=dict)  # the most that rounding gives a value
     _coded: dict[tuple[object, ...], Coded] = field(default_factory=dict)
@@ -79,7 +82,7 @@ class Convolver:
         window, shape = Sliding(), (len(kernel), *x.shape[1:])
         if node.op_type == "Conv":
             window, shape = sliding_of(node), shape_of(node)
-        adapts = not self.integers or is_last or linear.axis == -1
+        adapts = is_last or linear.axis == -1 or not (self.integers or self._is_bounded(linear, x))
         layer = _Layer(linear, x, shape, kernel, window, adapts)
         if groups == x.shape[0] == shape[0] > 1:
             return self._depthwise(layer)
@@ -100,6 +103,13 @@ class Convolver:
     def finish(self, output: Node) -> None:
         for node in codes.add_from_codes(output):
             self._note_codes(self._first_readers[node], node.scale)
+
+    def _is_bounded(self, linear: Linear, x: Node) -> bool:
+        """Whether a clip, such as ReLU6, leaves a fixed step fine enough. That saves two passes."""
+        step = codes.bound(x) / SHORTS.largest_code(linear.kernel[0].size)
+        if not (self.in_shorts and step < math.inf and linear.kernel[0, 0].size == 1):
+            return False
+        return step / 12**0.5 <= _FIXED_ERROR * self.usual_size(linear)
 
     def _depthwise(self, layer: _Layer) -> Node:
         """Always in float32: it is bound by loads, not by products."""
@@ -183,7 +193,8 @@ class Convolver:
             taps = math.prod(layer.window.taps)
             return codes.shorts_by_length(x, taps, layer.is_pointwise, narrow)
         if precision is SHORTS:
-            scale = np.array([_HEADROOM * self._extent(layer) / largest])
+            extent = _HEADROOM * self._extent(layer) if self.integers else codes.bound(x)
+            scale = np.array([extent / largest])
             self._note_codes(linear, scale)  # The gate may see this value only as these codes.
             return codes.fixed_codes(x, precision, scale, 0, largest, narrow)
         value = linear.node.inputs[0]
