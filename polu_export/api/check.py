@@ -21,8 +21,9 @@ from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.package.read import Package, is_in_package, open_package
 from polu_export.package.results import FileResult, Report
 from polu_export.parity.exposed import ExposedGraph
-from polu_export.parity.gate import Gate, describe_differences, make_real
+from polu_export.parity.gate import Gate, describe_differences
 from polu_export.parity.golden import load_record, make_golden
+from polu_export.parity.real import make_real
 from polu_export.parity.reference import Reference, SourceGraph, graph_reference
 from polu_export.runtime.backends import Backend
 from polu_export.runtime.backends.onnx import Level, Session, find_provider

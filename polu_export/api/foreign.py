@@ -20,10 +20,11 @@ from polu_export.frontend.trace import Traced, trace
 from polu_export.graph.layers import LAYERS_KEY, Layer, encode_layers
 from polu_export.package.results import FileResult, LayerResult, Report
 from polu_export.parity.exposed import ExposedGraph
-from polu_export.parity.gate import Gate, make_real
+from polu_export.parity.gate import Gate
 from polu_export.parity.golden import MAIN, make_goldens
 from polu_export.parity.layers import judge_layers
 from polu_export.parity.matching import match_layers
+from polu_export.parity.real import make_real
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.options import RunOptions
 from polu_export.util.arrays import Floats

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from msgspec.structs import astuple
 
-from polu_export.data.dataset import Dataset
 from polu_export.data.synthetic import for_layers
 from polu_export.errors import explained
 from polu_export.graph.layers import Noise
@@ -22,50 +21,24 @@ from polu_export.package.contract import Contract
 from polu_export.package.results import FileResult, LayerResult, Limits, LogitResult, LossyResult
 from polu_export.parity.exposed import Exposed, ExposedGraph, ExposedProgram
 from polu_export.parity.fingerprints import Fingerprints, compare_fingerprints, take_fingerprints
-from polu_export.parity.golden import MAIN, Golden, Goldens, make_golden, within_share
+from polu_export.parity.golden import MAIN, Golden, Goldens, within_share
 from polu_export.parity.layers import judge_layers
 from polu_export.parity.logits import compare_logits, within_rounding
 from polu_export.parity.pictures import graph_defect, program_defect
+from polu_export.parity.real import RealImages
 from polu_export.parity.reference import Reference, graph_reference
 from polu_export.parity.rounding import outputs_moved
 from polu_export.runtime.backends import CPU, has_float32
 from polu_export.runtime.backends.onnx import Level, PackagedSession
-from polu_export.runtime.backends.program import Program
-from polu_export.runtime.engine import AnyBatch, Engine, open_engine
+from polu_export.runtime.engine import open_engine
 from polu_export.runtime.evaluate import run_dataset
 from polu_export.runtime.loss import judge
+from polu_export.runtime.tracing import Traceable
 from polu_export.util.arrays import INPUT, OUTPUT, Array, Floats, Runner
 from polu_export.util.progress import progress
 
-_REAL_IMAGES, _REAL_OUTPUTS = 512, 2**25
-_FEW_IMAGES, _REAL_VALUES = 32, _REAL_IMAGES * 3 * 64 * 64
 _HUGE_LAYER = 2**25  # values
 _ONE_SIZE = "the network can be exported at only one size, so drop --dynamic-size"
-
-
-@dataclass(frozen=True)
-class RealImages:
-    dataset: Dataset
-    logits: Floats
-    some: Golden  # a few of them, with the limits for all
-
-
-def make_real(
-    reference: Reference, dataset: Dataset, contract: Contract, few: bool = False
-) -> RealImages:
-    """The reference is given what the files are: grey levels too are rounded to their bytes.
-
-    `few` large pictures hold as many values as many small ones, but cannot judge a lossy file.
-    """
-    most = max(_FEW_IMAGES, _REAL_VALUES // math.prod(contract.shape)) if few else _REAL_IMAGES
-    room = 2 + _REAL_OUTPUTS // math.prod(contract.output_shape)
-    dataset = dataset.sample(min(_REAL_IMAGES, most, room))
-    backend = AnyBatch(lambda x: reference.run(contract.decode(x)), None)
-    with Engine(lambda _: backend, chunk=16, own_threads=True) as engine:
-        logits = run_dataset(engine, dataset, contract, "Running the reference")
-    some = next(dataset.sample(32).batches(contract.for_pictures(), 32))
-    floats = contract.decode(contract.from_pixels(some))
-    return RealImages(dataset, logits, make_golden(reference, floats))
 
 
 @dataclass(frozen=True)
@@ -191,7 +164,7 @@ class Gate:
             else:
                 engine = stack.enter_context(open_engine(artifact, content, self.threads))
                 program = engine.backend(engine.threads)
-                assert isinstance(program, Program)
+                assert isinstance(program, Traceable)
                 file = ExposedProgram(program)
             defect = _lost_layers(artifact, file, recorded) or self._other_contract(file)
             if defect or not self.reference.layers:
@@ -226,7 +199,7 @@ class Gate:
         if artifact.system:
             with open_engine(artifact, content, 1) as engine:
                 program = engine.backend(1)
-                assert isinstance(program, Program)
+                assert isinstance(program, Traceable)
                 return program_defect(program, self.contract)
         return None
 

@@ -9,7 +9,7 @@ import onnx
 from polu_export.graph.protos import CROP, cut
 from polu_export.package.contract import Contract
 from polu_export.runtime.backends.onnx import Session
-from polu_export.runtime.backends.program import Program
+from polu_export.runtime.tracing import Traceable
 from polu_export.util.arrays import INPUT, Array
 
 # Relative to the size after resizing: each order of the two passes, and a picture that grows.
@@ -24,7 +24,7 @@ def graph_defect(model: onnx.ModelProto, contract: Contract, **session: Any) -> 
     return _resizing_defect(preprocess, contract, 1)
 
 
-def program_defect(program: Program, contract: Contract) -> str | None:
+def program_defect(program: Traceable, contract: Contract) -> str | None:
     if not program.description.classifies:
         return None
     if defect := _resizing_defect(program.preprocess, contract, 0):

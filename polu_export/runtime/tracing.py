@@ -92,3 +92,10 @@ class Traceable(Protocol):
         self, x: Array, names: Sequence[str], forced: float | None = None
     ) -> dict[str, Floats]:
         """These layers. Each PoLU among them is given `forced`, if set, in place of its input."""
+
+    def __call__(self, batch: Array) -> Floats: ...
+
+    def preprocess(self, picture: Array) -> Array:
+        """One input, from RGB bytes of [height, width, 3]."""
+
+    def classify(self, picture: Array) -> Floats: ...

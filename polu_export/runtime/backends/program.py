@@ -63,7 +63,6 @@ class Program(ABC):
             return y.copy()
 
     def preprocess(self, picture: Array) -> Array:
-        """One input, from RGB bytes of [height, width, 3]."""
         return self._from_picture("polu_preprocess", picture, np.empty(*self._form))
 
     def classify(self, picture: Array) -> Floats:
