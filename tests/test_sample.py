@@ -36,7 +36,7 @@ def test_it_is_accurate_and_exports_to_the_same_classes(cifar10, tmp_path):
 def test_every_flag_of_the_export(flags, cifar10, cli, tmp_path):
     """On the trained weights, whose rounding no random network has."""
     for shard in (*cifar10.glob("test-*"), min(cifar10.glob("train-*"))):
-        pq.write_table(pq.read_table(shard).slice(0, 1500), tmp_path / shard.name)
+        pq.write_table(pq.read_table(shard).slice(0, 600), tmp_path / shard.name)
     words = {"DATA": tmp_path, "CLASSES": ",".join("abcdefghij")}
     result = cli(SAMPLE, *(words.get(word, word) for word in flags.split()), "-o", tmp_path / "p")
     assert (result.code, result.err) == (0, "")

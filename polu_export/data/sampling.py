@@ -10,7 +10,7 @@ from polu_export.util.arrays import Array
 FILTERS: dict[Interpolation, tuple[int, str]] = {
     "nearest": (1, "INTER_NEAREST"),
     "bilinear": (2, "INTER_LINEAR"),
-    "bicubic": (4, "INTERCUBIC"),
+    "bicubic": (4, "INTER_CUBIC"),
     "lanczos": (8, "INTER_LANCZOS4"),
 }
 CUBIC = -0.75  # Pillow's is -0.5.

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from polu_export.errors import PoluError, explained, one_line, warn
 
 _LEFT_BY_TOOLS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _MAX_ENTRY = 2**30
+# A package that lies among the data holds this picture, beside this file.
+EXAMPLE_PICTURE, EXAMPLE_INPUT = "example.png", "example.input.bin"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _LEFT_BY_TOOLS
 
 
+def _is_example(name: str, others: Container[str]) -> bool:
+    return (
+        name.endswith(EXAMPLE_PICTURE)
+        and name.removesuffix(EXAMPLE_PICTURE) + EXAMPLE_INPUT in others
+    )
+
+
 def is_picture(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
 
@@ -46,7 +55,8 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path | 
     except OSError as error:
         yield PoluError(f"cannot read {folder}: {one_line(error)}")
         return
-    for is_folder, name, is_file in sorted(entries):
+    names = {name for _, name, _ in entries}
+    for is_folder, name, is_file in sorted(e for e in entries if not _is_example(e[1], names)):
         if is_folder:
             yield from walk(folder / name, above | {real})
         elif is_file:
@@ -107,4 +117,4 @@ def open_zip(path: Path) -> Tree:
                 raise ValueError("it unpacks to more than the limit of 1 GiB")
             return archive.read(entries[name])
 
-    return Tree(path, sorted(entries), read)
+    return Tree(path, sorted(name for name in entries if not _is_example(name, entries)), read)

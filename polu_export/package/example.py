@@ -7,13 +7,13 @@ import numpy as np
 from PIL import Image
 
 from polu_export.data.synthetic import synthetic_inputs
+from polu_export.data.tree import EXAMPLE_INPUT as INPUT
+from polu_export.data.tree import EXAMPLE_PICTURE as PICTURE
 from polu_export.package.contract import Contract
 from polu_export.package.manifest import EXAMPLE
 from polu_export.util.arrays import Runner
 
-PICTURE, INPUT, OUTPUT, ANSWER = (
-    EXAMPLE + end for end in ("png", "input.bin", "output.bin", "json")
-)
+OUTPUT, ANSWER = f"{EXAMPLE}output.bin", f"{EXAMPLE}json"
 
 
 def example_files(contract: Contract, source: Runner) -> dict[str, bytes]:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from polu_export.data.sampling import FILTERS
+from polu_export.data.tree import EXAMPLE_PICTURE
 from polu_export.package.artifacts import FAST, PLAIN, Artifact
 from polu_export.package.contract import LUMA, Contract
-from polu_export.package.example import ANSWER, PICTURE
+from polu_export.package.example import ANSWER
 from polu_export.package.manifest import GOLDEN, MANIFEST
 from polu_export.util.markdown import table
 
@@ -56,7 +57,7 @@ def package_readme(artifacts: Sequence[Artifact], contract: Contract, has_polu: 
     ]
     if contract.takes_pictures:
         purpose = f"A made-up picture. `{ANSWER}` gives its input, its output and its answer."
-        rows.append((f"`{PICTURE}`", purpose))
+        rows.append((f"`{EXAMPLE_PICTURE}`", purpose))
     pictures = contract.transform if contract.unit_range else None
     inside = ", which the ONNX files do themselves" * contract.resizes
     sections = [

@@ -2,13 +2,13 @@
 
 import ctypes
 import json
+import shutil
 import subprocess
 import sys
 
 import msgspec
 import numpy as np
 import onnxruntime as ort
-import PIL
 import pytest
 import torch
 from PIL import Image
@@ -21,6 +21,7 @@ from polu_export.compiler.job import Job
 from polu_export.compiler.native.linking import source
 from polu_export.compiler.native.toolchain import Zig
 from polu_export.data import INTERPOLATIONS
+from polu_export.data.open import DataSource
 from polu_export.data.sampling import FILTERS
 from polu_export.data.transform import MAX_RESIZED_PIXELS, Transform
 from polu_export.package.contract import Contract
@@ -92,7 +93,6 @@ def test_c_resizes_to_the_byte(resize_in_c, name, antialias):
         assert (found == transform.read(pixels)).all(), (transform, pixels.shape)
 
 
-@pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="its order of axes is another")
 @pytest.mark.parametrize("name", INTERPOLATIONS)
 def test_our_two_passes_are_pillows_one_call(name):
     random = np.random.default_rng(1)
@@ -182,6 +182,15 @@ def test_the_example_is_what_predict_gives(package):
     (best,) = predictor.predict(package / answer["picture"])
     assert (best.index, best.label) == (answer["index"], answer["label"])
     assert best.probability == pytest.approx(answer["probability"], abs=1e-4)
+
+
+def test_the_example_is_no_part_of_the_data_around_it(package, data, tmp_path):
+    photos = shutil.copytree(data / "train", tmp_path / "photos")
+    shutil.copytree(package, photos / "model_export")
+    shutil.copy(package / "example.png", photos / "red")
+    for path in (photos, shutil.make_archive(tmp_path / "all", "zip", photos)):
+        dataset = DataSource(path).open("train", or_other=True)
+        assert (len(dataset), set(dataset.labels)) == (121, {0, 1, 2})
 
 
 def small(outputs, channels=3, last=()):
