@@ -66,11 +66,15 @@ class Result(NamedTuple):
 class Field:
     """Everything that runs one network. Integer files have as many 8-bit layers as they can."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        build, side = NETWORKS[name]
-        self.network, self.inputs, self.folder = build(), synthetic_inputs((3, side, side)), folder
+    def __init__(self, network: torch.nn.Module, side: int, folder: Path) -> None:
+        self.network, self.inputs, self.folder = network, synthetic_inputs((3, side, side)), folder
         by_others = replace_polus(copy.deepcopy(self.network), by_hand)
         self.rivals = Rivals(by_others, self.inputs, folder)
+
+    @classmethod
+    def named(cls, name: str, folder: Path) -> "Field":
+        build, side = NETWORKS[name]
+        return cls(build(), side, folder)
 
     @cached_property
     def job(self) -> Job:
@@ -142,7 +146,7 @@ def main(
     for name in networks or NETWORKS:
         with quiet(), tempfile.TemporaryDirectory() as scratch:
             (folder := Path(keep or scratch, name)).mkdir(parents=True, exist_ok=True)
-            field = Field(name, folder)
+            field = Field.named(name, folder)
             columns = {s: field.measure(*SETTINGS[s], skip, rounds) for s in settings or SETTINGS}
         entries = list(columns.values())[-1]
         rows = [

@@ -46,7 +46,7 @@ process.exit(0);
 
 def race(name: str, scratch: Path, rounds: int) -> list[list[str]]:
     (folder := scratch / name).mkdir(exist_ok=True)
-    field = Field(name, folder)
+    field = Field.named(name, folder)
     files = {file: partial(field.build, file) for file in OURS}
     files |= {"plain.onnx": lambda: field.rivals.plain, "static.onnx": lambda: field.rivals.static}
     for file, build in files.items():

@@ -14,7 +14,10 @@ from polu_export.util.arrays import Array, Floats
 
 _SLOW_INPUTS = 3  # qemu translates each instruction, and Wine does not.
 # Without these, a new prefix would offer to download .NET and a browser, and would add menus.
-_WINE = {"WINEDLLOVERRIDES": "mscoree=;mshtml=;winemenubuilder.exe=", "WINEDEBUG": "-all"}
+_WINE = {
+    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winemenubuilder.exe=;winedbg.exe=",
+    "WINEDEBUG": "-all",
+}
 
 
 def find_emulator(target: Target) -> list[str]:
