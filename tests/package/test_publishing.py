@@ -105,7 +105,7 @@ def with_own_mounts(mount, folder, destination):
         "assert check(sys.argv[1]).passed"
     )
     unshare = [shutil.which("unshare") or "false", "--map-root-user", "--mount"]
-    python = sys.executable, "-W", "ignore:::torch.export.pt2_archive._package", "-c"  # torch 2.11
+    python = sys.executable, "-W", "ignore", "-c"  # torch's loaders warn in some releases.
     script = f'{mount} || exit; touch mounted; exec "$@"'
     command = [*unshare, "sh", "-c", script, "sh", *python, code, destination, NEW]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
