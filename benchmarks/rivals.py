@@ -65,10 +65,11 @@ class Rivals:
                 return next(batches, None)
 
         path, unsigned = self.scratch / "static.onnx", quantization.QuantType.QUInt8
-        model = onnx.load_from_string(self.plain)
-        quantization.quantize_static(
-            model, path, Reader(), activation_type=unsigned, per_channel=True, reduce_range=True
-        )
+        if not path.exists():
+            model = onnx.load_from_string(self.plain)
+            quantization.quantize_static(
+                model, path, Reader(), activation_type=unsigned, per_channel=True, reduce_range=True
+            )
         return path.read_bytes()
 
     @cached_property
