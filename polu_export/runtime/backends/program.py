@@ -91,7 +91,8 @@ class Program(ABC):
         given, places = calls.address(room), [*map(calls.address, arrays)]
         calls("polu_prepare", places[2])
 
-        def step(index: int, probe: Probe | None, kept: object = arrays) -> None:
+        # The default keeps the arrays alive for as long as their addresses are used.
+        def step(index: int, probe: Probe | None, _: object = arrays) -> None:
             if probe:
                 room[:] = probe
             calls("polu_step", index, given if probe else 0, *places)

@@ -31,7 +31,7 @@ def bound(x: Node) -> float:
     ends = {}
     while x.kind in ("Min", "Max") and x.kind not in ends and x.inputs[1].array is not None:
         ends[x.kind], x = float(np.abs(x.inputs[1].array).max()), x.inputs[0]
-    return max(ends.values()) or math.inf if len(ends) == 2 else math.inf
+    return max(*ends.values(), _LEAST) if len(ends) == 2 else math.inf
 
 
 def fixed_codes(
