@@ -28,9 +28,7 @@ from polu_export.package.manifest import Manifest
 from polu_export.package.targets import TARGETS, chosen_target, host_target
 from polu_export.package.write import listed_files, staged
 from polu_export.parity.gate import Gate
-from polu_export.parity.golden import (
-    make_goldens,
-)
+from polu_export.parity.golden import make_goldens
 from polu_export.parity.real import make_real
 from polu_export.runtime.engine import find_backend, open_engine
 from polu_export.util.arrays import Array

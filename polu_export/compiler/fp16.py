@@ -79,13 +79,13 @@ def _extents(model: ir.Model, batches: Iterable[Floats]) -> dict[str | None, flo
     return dict(zip((value.name for value in values), found.tolist(), strict=True))
 
 
-def _in_half(graph: ir.Graph, extents: Mapping[str | None, float]) -> list[ir.Node]:
+def _in_half(graph: ir.Graph, extents: Mapping[str | None, float]) -> set[ir.Node]:
     def fits(value: ir.Value, is_bias: bool) -> bool:
         held = constant(value)
         size = extents[value.name] if held is None else np.abs(held).max(initial=0)
         return bool(size <= _MOST and (size >= _LEAST or is_bias or not size))
 
-    chosen: dict[ir.Node | None, None] = {}
+    chosen: set[ir.Node] = set()
     for node in graph:
         weighted, given = node.op_type in WEIGHTED, _floats(node.inputs)
         computed = [value.producer() in chosen for value in given if constant(value) is None]
@@ -94,8 +94,8 @@ def _in_half(graph: ir.Graph, extents: Mapping[str | None, float]) -> list[ir.No
         if given and known and not node.domain and (weighted or follows):
             bias = node.inputs[2:] if weighted or node.op_type == "LayerNormalization" else ()
             if all(fits(value, value in bias) for value in (*given, *_floats(node.outputs))):
-                chosen[node] = None
-    return list(filter(None, chosen))
+                chosen.add(node)
+    return chosen
 
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
@@ -134,7 +134,7 @@ def _outputs(graph: ir.Graph) -> list[ir.Value]:
 def halve(model: ir.Model, batches: Iterable[Floats]) -> ir.Model:
     """`batches` are inputs, on which each value's range is measured."""
     model = transformed(model, [*SHARED, *UNMASKED, tidy])
-    _convert(model.graph, set(_in_half(model.graph, _extents(model, batches))))
+    _convert(model.graph, _in_half(model.graph, _extents(model, batches)))
     layers = decode_layers(model.metadata_props.get(LAYERS_KEY, "[]"))
     model.metadata_props[LAYERS_KEY] = encode_layers([replace(x, step=HALF_STEP) for x in layers])
     return transformed(model, [Step(partial(store_in_half, op_types=WEIGHTED)), LOWERING, tidy])

@@ -17,7 +17,7 @@ OUTPUT, ANSWER = f"{EXAMPLE}output.bin", f"{EXAMPLE}json"
 
 
 def example_files(contract: Contract, source: Runner) -> dict[str, bytes]:
-    """None, if the package takes no pictures."""
+    """There are none if the package takes no pictures."""
     if not contract.takes_pictures:
         return {}
     transform = contract.for_pictures()

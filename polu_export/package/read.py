@@ -15,15 +15,8 @@ from polu_export.package.migrate import manifest_fields
 from polu_export.util.files import checksum
 
 _MAX_MANIFEST = 64 * 2**20
-_TEXT = (
-    ".md",
-    ".h",
-    ".txt",
-    ".pbtxt",
-    ".json",
-    ".mjs",
-    ".html",
-)  # Git may give these other line ends.
+# Git may give these other line ends.
+_TEXT = (".md", ".h", ".txt", ".pbtxt", ".json", ".mjs", ".html")
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 

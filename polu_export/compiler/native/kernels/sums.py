@@ -127,7 +127,9 @@ def in_registers(summed: Sum, block: Block, tile: Tile, stage: Any, level: Any) 
     update.vectorize(lane).unroll(vector).unroll(xi).unroll(yi)
     if summed.fetch:
         summed.fetch(update, loops[1])
-    for loop, length in list(zip(loops, summed.lengths, strict=True))[outer:] * block.cpu.unrolls:
+    for loop, length in list(zip(loops, summed.lengths, strict=True))[outer:]:
+        if not block.cpu.unrolls:
+            break
         if size * length > _UNROLLED:
             if size * 2 <= _UNROLLED // 2 and length % 2 == 0 and not summed.fetch:
                 update.unroll(loop, 2)
